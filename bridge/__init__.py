@@ -1,0 +1,1 @@
+"""Mailboxes on NATS JetStream. Stores opaque bytes, and knows nothing of DIDComm or HTTP."""

@@ -1,0 +1,1 @@
+"""A DIDComm v2 mediator."""
