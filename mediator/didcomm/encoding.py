@@ -1,0 +1,97 @@
+"""Base64, base58 and JSON, as they are read from peers: bounded, and failing only with EnvelopeError."""
+
+import json
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import base58
+import msgspec
+
+from mediator.didcomm.errors import BAD_DID, BAD_MESSAGE, EnvelopeError
+from mediator.didcomm.limits import MAX_ATTACHED_JSON_DEPTH, MAX_JSON_DEPTH
+
+T = TypeVar("T")
+
+_TO_URLSAFE = bytes.maketrans(b"+/", b"-_")
+_BASE58_DIGITS = bytes(base58.BITCOIN_ALPHABET.find(byte) % 256 for byte in range(256))
+_NOT_OPENING = bytes(set(range(256)) - set(b"[{"))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_LARGEST_NUMBER = 1e308
+_DIGITS_OF_LARGEST_NUMBER = b"0" * 309
+
+
+def to_base64url(data: bytes) -> str:
+    # msgspec's base64 is faster than the standard library's, fourfold when decoding.
+    return msgspec.json.encode(data).translate(_TO_URLSAFE, b'"=').decode()
+
+
+def from_base64(text: str, code: str = BAD_MESSAGE) -> bytes:
+    """Decode either alphabet, padded or not."""
+    try:
+        return msgspec.convert(text.replace("-", "+").replace("_", "/") + "=" * (-len(text) % 4), bytes)
+    except ValueError:
+        raise EnvelopeError("A value is not valid base64.", code) from None
+
+
+def from_base58(text: str) -> bytes:
+    """Decode a multicodec value, which never starts with a zero byte."""
+    digits = text.encode("ascii", "replace").translate(_BASE58_DIGITS)
+    if not digits or digits[0] == 0 or 255 in digits:
+        raise EnvelopeError("A DID holds a value that is not valid base58.", BAD_DID)
+    number = _base58_number(digits)
+    return number.to_bytes((number.bit_length() + 7) // 8)
+
+
+def _base58_number(digits: bytes) -> int:
+    # Digit by digit, as the base58 package does it, is quadratic: too slow for a long did:peer:4.
+    if len(digits) > 128:
+        half = len(digits) // 2
+        scale: int = 58**half
+        return _base58_number(digits[:-half]) * scale + _base58_number(digits[-half:])
+    number = 0
+    for digit in digits:
+        number = number * 58 + digit
+    return number
+
+
+def check_depth(data: bytes, limit: int = MAX_JSON_DEPTH) -> None:
+    if len(data.translate(None, _NOT_OPENING)) <= limit:
+        return
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    structure = unescaped.translate(_DEPTH_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    steps = b"".join(structure.split(b'"')[::2])
+    if b"\x01" * (limit + 1) in steps or max(accumulate(memoryview(steps).cast("b")), default=0) > limit:
+        raise EnvelopeError(f"JSON is nested more than {limit} levels deep.")
+
+
+def parse(data: bytes, decoder: msgspec.json.Decoder[T], what: str, code: str = BAD_MESSAGE) -> T:
+    check_depth(data)
+    try:
+        return decoder.decode(data)
+    except msgspec.ValidationError:
+        # The decoder's own wording can quote the input.
+        raise EnvelopeError(f"{what} lacks a required field or has an invalid one.", code) from None
+    except ValueError:
+        raise EnvelopeError(f"{what} is not valid JSON.", code) from None
+
+
+def _check_number(text: str) -> None:
+    if abs(float(text)) > _LARGEST_NUMBER:
+        raise EnvelopeError("Attached JSON holds a number that is out of range.")
+
+
+_ANY_OBJECT = msgspec.json.Decoder(dict[str, Any], float_hook=_check_number)
+
+
+def check_embeddable(data: bytes) -> None:
+    """Pass only one JSON object that the strictest wallet can parse when it is set inside a delivery."""
+    check_depth(data, MAX_ATTACHED_JSON_DEPTH)
+    try:
+        _ANY_OBJECT.decode(data)
+        # msgspec takes integers that overflow other parsers, and has no hook for them.
+        if _DIGITS_OF_LARGEST_NUMBER in data.translate(_DIGITS_TO_ZERO):
+            json.loads(data, parse_int=_check_number)
+    except ValueError:
+        raise EnvelopeError("An attachment is not one JSON object in valid UTF-8.") from None

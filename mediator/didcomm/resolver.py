@@ -1,0 +1,105 @@
+"""DID resolution, behind caches that are bounded in bytes."""
+
+import asyncio
+from collections.abc import Iterable
+from hashlib import sha256
+
+import msgspec
+from cachetools import LRUCache, TLRUCache
+
+from mediator.didcomm import limits
+from mediator.didcomm.dids import canonical, did_of
+from mediator.didcomm.document import Document
+from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
+from mediator.didcomm.methods import expand
+from mediator.didcomm.web import DID_WEB, WebFetcher
+
+# Documents are cached packed, under a hash of their DID: a third of the memory, and of known size.
+_PACKED = msgspec.msgpack.Decoder(Document)
+_ENTRY_OVERHEAD_BYTES = 360
+_FAILURE_BYTES = 1024
+
+_Outcome = bytes | EnvelopeError
+
+
+class Resolver:
+    def __init__(
+        self,
+        known: Iterable[Document] = (),
+        *,
+        web: WebFetcher | None = None,
+        cache_bytes: int = limits.DOCUMENT_CACHE_BYTES,
+    ) -> None:
+        self._known = {document.did: document for document in known}
+        self._web = web or WebFetcher()
+        self._expanded: LRUCache[bytes, bytes] = LRUCache(cache_bytes, _size)
+        self._fetched: TLRUCache[bytes, _Outcome] = TLRUCache(
+            limits.WEB_CACHE_BYTES, _expiry, getsizeof=_size
+        )
+        self._fetching: dict[bytes, asyncio.Task[_Outcome]] = {}
+
+    async def resolve(self, did: str) -> Document:
+        """The document of a DID, or of the DID in a DID URL."""
+        canonical(did)
+        did = did_of(did)
+        if known := self._known.get(did):
+            return known
+        key = sha256(did.encode()).digest()
+        if did.startswith(DID_WEB):
+            packed = await self._resolve_web(did, key)
+        elif not (packed := self._expanded.get(key, b"")):
+            packed = _pack(expand(did))
+            if _size(packed) <= self._expanded.maxsize:
+                self._expanded[key] = packed
+        return msgspec.structs.replace(_PACKED.decode(packed), did=did)
+
+    async def aclose(self) -> None:
+        fetches = list(self._fetching.values())
+        for fetch in fetches:
+            fetch.cancel()
+        await asyncio.gather(*fetches, return_exceptions=True)
+
+    async def _resolve_web(self, did: str, key: bytes) -> bytes:
+        outcome = self._fetched.get(key)
+        if outcome is None:
+            if (fetch := self._fetching.get(key)) is None:
+                if len(self._fetching) >= limits.WEB_MAX_CONCURRENT_FETCHES:
+                    raise ResolutionBusy("Too many did:web documents are being fetched. Try again shortly.")
+                fetch = self._fetching[key] = asyncio.create_task(self._fetch(did, key))
+                fetch.add_done_callback(lambda _: self._fetching.pop(key))
+            # Callers share the fetch, so one that gives up must not cancel it for the others.
+            await asyncio.wait([fetch])
+            if fetch.cancelled():
+                raise ResolutionBusy("The resolver was closed during a did:web fetch.")
+            outcome = fetch.result()
+        if isinstance(outcome, EnvelopeError):
+            raise _without_traceback(outcome)
+        return outcome
+
+    async def _fetch(self, did: str, key: bytes) -> _Outcome:
+        outcome: _Outcome
+        try:
+            outcome = _pack(await self._web.fetch(did))
+        except EnvelopeError as error:
+            outcome = _without_traceback(error)
+        self._fetched[key] = outcome
+        return outcome
+
+
+def _pack(document: Document) -> bytes:
+    return msgspec.msgpack.encode(msgspec.structs.replace(document, did=""))
+
+
+def _without_traceback(error: EnvelopeError) -> EnvelopeError:
+    """A copy: a traceback on the cached error would keep whole requests in memory."""
+    return type(error)(str(error), error.code)
+
+
+def _size(outcome: _Outcome) -> int:
+    return len(outcome) + _ENTRY_OVERHEAD_BYTES if isinstance(outcome, bytes) else _FAILURE_BYTES
+
+
+def _expiry(_key: bytes, outcome: _Outcome, now: float) -> float:
+    return now + (
+        limits.WEB_CACHE_SECONDS if isinstance(outcome, bytes) else limits.WEB_FAILURE_CACHE_SECONDS
+    )
