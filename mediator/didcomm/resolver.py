@@ -14,9 +14,9 @@ from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.didcomm.methods import expand
 from mediator.didcomm.web import DID_WEB, WebFetcher
 
-# Documents are cached packed, under a hash of their DID: a third of the memory, and of known size.
+# Documents are cached packed, under a hash of their DID, which makes them small and of known size.
 _PACKED = msgspec.msgpack.Decoder(Document)
-_ENTRY_OVERHEAD_BYTES = 360
+_ENTRY_OVERHEAD_BYTES = 480
 _FAILURE_BYTES = 1024
 
 _Outcome = bytes | EnvelopeError
