@@ -1,0 +1,39 @@
+"""The limits that an operator sets on the store."""
+
+from dataclasses import dataclass
+
+from bridge.names import SHARDS
+
+# Headers, the seal and the record's own framing, rounded well up.
+RECORD_OVERHEAD = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    message_bytes: int
+    retention_seconds: float
+    mailbox_messages: int
+    mailbox_bytes: int
+    store_bytes: int
+    account_addresses: int
+    registry_bytes: int
+    events_bytes: int
+    events_seconds: float
+
+    @property
+    def record_bytes(self) -> int:
+        return self.message_bytes + RECORD_OVERHEAD
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.store_bytes // SHARDS
+
+    @property
+    def retry_seconds(self) -> float:
+        """How long a repeated message counts as a retry. Never so long that the original has expired."""
+        return max(0.1, min(120.0, self.retention_seconds / 2))
+
+    @property
+    def backstop_seconds(self) -> float:
+        """When JetStream itself removes mail. It does so silently, so our own expiry goes first."""
+        return self.retention_seconds + min(3600.0, max(5.0, self.retention_seconds / 2))

@@ -1,0 +1,112 @@
+"""The parts of the store, wired together."""
+
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+import anyio
+
+from bridge.books.keeper import Bookkeeper
+from bridge.books.term import Sources
+from bridge.concurrency import background, each
+from bridge.connection import Link
+from bridge.directory import Directory
+from bridge.errors import Denied, Rejected, SetupError, Unavailable
+from bridge.events import EventLog
+from bridge.intake import Intake
+from bridge.journal import Journal
+from bridge.keylists import Keylists
+from bridge.limits import Limits
+from bridge.live import Live
+from bridge.mailboxes import Mailboxes
+from bridge.options import NatsOptions
+from bridge.pickup import Pickup
+from bridge.presence import Announcer
+from bridge.provisioning import Manifest
+from bridge.quota import Quota
+from bridge.records import StoreKeys
+from bridge.registry import Registry
+from bridge.wakeups import Wakeups
+
+log = logging.getLogger(__name__)
+
+START_SECONDS = 30.0
+# JetStream's answers while a cluster elects leaders or places streams.
+_PASSING = (10005, 10008, 10059, 10118)
+
+T = TypeVar("T")
+
+
+class Store:
+    def __init__(
+        self, link: Link, keys: StoreKeys, limits: Limits, manifest: Manifest, replicas: int
+    ) -> None:
+        self.link = link
+        self.limits = limits
+        self.replicas = replicas
+        self.mailboxes = Mailboxes(link, keys, replicated=replicas > 1)
+        self.journal = Journal(link)
+        self.log = EventLog(link, manifest.id)
+        self._directory = Directory(link, keys)
+        self.registry = Registry(self._directory, keys)
+        self.keylists = Keylists(self._directory, self.registry, limits)
+        self._wakeups = Wakeups(link, self.mailboxes)
+        self._announcer = Announcer(link, self._wakeups.listeners)
+        quota = Quota(self.mailboxes, limits)
+        self.intake = Intake(self.mailboxes, self.registry, quota, self._wakeups, limits)
+        self.pickup = Pickup(link, self.mailboxes, self.journal, quota)
+        self.live = Live(self.mailboxes, self.pickup, self.journal, self._wakeups, self._announcer)
+        self.bookkeeper = Bookkeeper(
+            Sources(link, self.mailboxes, self.journal, self.log, self._directory, self.registry)
+        )
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Runs what every user of the store needs. The bookkeeper is started separately."""
+        async with background(self.journal.run, self._directory.run, self._wakeups.run, self._announcer.run):
+            yield
+
+    async def ready(self) -> bool:
+        """Whether every stream that mail depends on answers."""
+        try:
+            streams = [*self.mailboxes.shards, self._directory.stream, self.journal.stream]
+            await each(lambda stream: stream.state(), streams)
+        except Unavailable:
+            return False
+        return True
+
+    async def remove_account(self, mailbox: str) -> int:
+        """Closes an account and purges its mail. Returns how many messages that was. It may be repeated."""
+        await self.registry.remove(mailbox)
+        await self.keylists.erase(mailbox)
+        return await self.pickup.purge(mailbox)
+
+
+async def patiently(step: Callable[[], Awaitable[T]], seconds: float = START_SECONDS) -> T:
+    """Repeats a step of starting up while NATS itself may still be starting."""
+    deadline, told = time.monotonic() + seconds, False
+    while True:
+        try:
+            return await step()
+        except Unavailable as error:
+            final = isinstance(error, Denied) or (isinstance(error, Rejected) and error.code not in _PASSING)
+            if final or time.monotonic() > deadline or _is_refusal(str(error)):
+                raise SetupError(f"Cannot use NATS (NATS_URL): {error}") from error
+            if not told:
+                log.info("waiting for NATS: %s", error)
+                told = True
+        await anyio.sleep(0.25)
+
+
+def _is_refusal(complaint: str) -> bool:
+    return any(word in complaint.lower() for word in ("authorization", "certificate"))
+
+
+@asynccontextmanager
+async def connected(options: NatsOptions, seconds: float = START_SECONDS) -> AsyncIterator[Link]:
+    link = Link(options)
+    await patiently(link.connect, seconds)
+    async with background(link.run):
+        yield link

@@ -1,0 +1,26 @@
+"""The nats-server releases on which the store keeps its promises."""
+
+import re
+
+Version = tuple[int, int, int]
+
+
+def parse_version(text: str) -> Version:
+    found = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
+    return (int(found[1]), int(found[2]), int(found[3])) if found else (0, 0, 0)
+
+
+def objection(version: Version, *, replicated: bool) -> str | None:
+    """Why this release is not supported, if it is not."""
+    name = ".".join(map(str, version))
+    if replicated and not (version >= (2, 14, 1) or (2, 12, 9) <= version < (2, 13, 0)):
+        return (
+            f"nats-server {name} can report a message as stored on a replicated stream when it is not. "
+            "Upgrade the cluster to 2.12.9, 2.14.1 or later."
+        )
+    if version < (2, 10, 27):
+        return (
+            f"nats-server {name} is older than 2.10.27, the oldest release that is known to sync every write "
+            "and enforce the mailbox limits. Upgrade it."
+        )
+    return None
