@@ -1,0 +1,44 @@
+"""A whole mediator: the embedded server if one is needed, the edge, the books and the operator's side."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from bridge.concurrency import background
+from mediator.listening import address_of, bind
+from mediator.node import Stop, node
+from mediator.opening import embedded_server
+from mediator.protocols.request import Services
+from mediator.settings import Settings
+from mediator.workers import workers
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    services: Services
+    url: str
+
+
+def _edge_listeners(settings: Settings, count: int) -> list[socket.socket]:
+    # Bound alone first, so that a port which another mediator shares among its workers is refused.
+    listener = bind(settings.listen, "LISTEN")
+    if count == 1:
+        return [listener]
+    with listener:
+        address = address_of(listener, settings.listen)
+    return [bind(address, "LISTEN", shared=True) for _ in range(count)]
+
+
+@asynccontextmanager
+async def mediator(settings: Settings, stop: Stop, processes: int = 1) -> AsyncIterator[Running]:
+    async with embedded_server(settings) as embedded_url:
+        listener, *others = _edge_listeners(settings, processes)
+        url = address_of(listener, settings.listen).url
+        public_url = settings.public_url or url
+        async with (
+            node(settings, embedded_url, listener, public_url, stop) as services,
+            workers(settings, embedded_url, others, public_url, stop),
+            background(services.store.bookkeeper.run),
+        ):
+            yield Running(services, url)

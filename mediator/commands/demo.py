@@ -1,0 +1,56 @@
+"""`mediator demo`."""
+
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Annotated, Any
+
+import aiohttp
+import typer
+import uvloop
+from rich.console import Console
+
+from mediator.app import Running, mediator
+from mediator.demo import tell_story
+from mediator.node import Stop
+from mediator.setting_types import Address
+from mediator.settings import Settings, load_settings
+from mediator.telemetry.logs import configure_logging
+
+
+def demo(
+    url: Annotated[
+        str | None, typer.Argument(help="A running mediator. Default: the one at LISTEN, if any.")
+    ] = None,
+) -> None:
+    """Enrol a wallet, send it mail while it is offline, and collect that mail."""
+    configure_logging("warning")
+    uvloop.run(_demo(url))
+
+
+async def _demo(url: str | None) -> None:
+    console, local = Console(), load_settings().listen.url
+    if url := url or (local if await _is_mediator(local) else None):
+        await tell_story(url, console)
+        return
+    console.print(f"No mediator answers at {local}, so a temporary one is started.", markup=False)
+    async with temporary_mediator(Stop()) as running:
+        await tell_story(running.url, console)
+
+
+async def _is_mediator(url: str) -> bool:
+    with suppress(aiohttp.ClientError, TimeoutError):
+        async with aiohttp.request("GET", f"{url}/did", timeout=aiohttp.ClientTimeout(2)) as response:
+            return (await response.read()).startswith(b"did:")
+    return False
+
+
+@asynccontextmanager
+async def temporary_mediator(stop: Stop, **overrides: Any) -> AsyncIterator[Running]:
+    """On default settings, whatever the environment says: it must not touch a real store or webhook."""
+    with tempfile.TemporaryDirectory(prefix="mediator-demo-") as folder:
+        defaults = {name: field.default for name, field in Settings.model_fields.items()}
+        anywhere = Address("127.0.0.1", 0)
+        chosen = {"data_dir": folder, "listen": anywhere, "operator_listen": anywhere}
+        async with mediator(load_settings(**defaults | chosen | overrides), stop) as running:
+            yield running

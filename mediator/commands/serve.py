@@ -1,0 +1,51 @@
+"""`mediator serve`."""
+
+from typing import Annotated
+
+import typer
+import uvloop
+
+from bridge.options import without_credentials
+from mediator.app import Running, mediator
+from mediator.commands.formats import size
+from mediator.edge.discovery import describe
+from mediator.node import Stop
+from mediator.settings import load_settings
+from mediator.telemetry.logs import configure_logging
+
+
+def serve(
+    workers: Annotated[int, typer.Option(min=1, max=64, help="Processes that serve the public edge.")] = 1,
+) -> None:
+    """Run the mediator. Without NATS_URL it runs a nats-server of its own."""
+    settings = load_settings()
+    configure_logging(settings.log_level)
+
+    async def run() -> None:
+        stop = Stop()
+        stop.on_signals()
+        with stop.starting:
+            async with mediator(settings, stop, workers) as running:
+                print(_banner(running), flush=True)
+                await stop.wait()
+
+    uvloop.run(run())
+
+
+def _banner(running: Running) -> str:
+    settings, about = running.services.settings, describe(running.services)
+    servers = ", ".join(map(without_credentials, settings.nats_url))
+    rows = {
+        "DID": about["did"],
+        "Invitation": about["invitation_url"],
+        "Limits": (
+            f"envelope {size(settings.envelope_max_bytes)}; "
+            f"mailbox {settings.mailbox_max_messages} messages, {size(settings.mailbox_max_bytes)}; "
+            f"store {size(settings.store_max_bytes)}; retention {settings.retention_days:g} days"
+        ),
+        "Store": f"{servers}, replicas: {running.services.store.replicas}"
+        if servers
+        else f"embedded, in {settings.data_dir}",
+        "Ready at": running.url,
+    }
+    return "\n".join(f"{name:<11} {value}" for name, value in rows.items())

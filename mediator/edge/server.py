@@ -1,0 +1,86 @@
+"""The public edge of one process."""
+
+import logging
+import resource
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from starlette.types import Receive, Scope, Send
+
+from bridge.concurrency import background
+from mediator.edge.connections import KEEP_ALIVE_SECONDS, Gate, GatedHttp, GatedSocket
+from mediator.edge.discovery import discovery_app
+from mediator.edge.http import Posts
+from mediator.edge.nats_transport import nats_service
+from mediator.edge.sockets import Sockets
+from mediator.listening import serving
+from mediator.protocols.dispatch import Dispatcher
+from mediator.protocols.request import Services
+
+log = logging.getLogger(__name__)
+
+PING_SECONDS = 20
+PONG_SECONDS = 40
+_CONNECTIONS_PER_REQUEST = 4
+_OTHER_FILES = 128
+
+
+def _open_files(wanted: int) -> int:
+    """How many connections the process can hold, after asking the system for `wanted`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    target = wanted + _OTHER_FILES if hard == resource.RLIM_INFINITY else min(wanted + _OTHER_FILES, hard)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, target), hard))
+        soft = max(soft, target)
+    return min(wanted, soft - _OTHER_FILES)
+
+
+@asynccontextmanager
+async def edge(
+    services: Services, listener: socket.socket, stopping: Callable[[], bool]
+) -> AsyncIterator[None]:
+    settings, dispatcher = services.settings, Dispatcher(services)
+    for_http = settings.max_requests * _CONNECTIONS_PER_REQUEST
+    connections = _open_files(settings.max_sockets + for_http)
+    # Sockets never take the connections that polling wallets and senders need.
+    max_sockets = max(connections - for_http, min(settings.max_sockets, connections // 2))
+    if max_sockets < settings.max_sockets:
+        log.info("the limit on open files (ulimit -n) leaves room for %d sockets", max_sockets)
+    gate = Gate(
+        connections, connections * 3 // 4 if settings.rate_limit else connections, settings.trusted_proxies
+    )
+    posts, sockets, discovery = (
+        Posts(dispatcher),
+        Sockets(dispatcher, max_sockets),
+        discovery_app(services, stopping),
+    )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        # Any path is taken, so that an endpoint in an earlier DID, or in an invitation's, still works.
+        handler = (
+            sockets if scope["type"] == "websocket" else posts if scope["method"] == "POST" else discovery
+        )
+        await handler(scope, receive, send)
+
+    over_nats = nats_service(dispatcher)
+    socket_class = {"gate": gate, "too_large_report": lambda: dispatcher.too_large().body}
+    async with background(gate.run, over_nats.run):
+        async with serving(
+            app,
+            listener,
+            http=type("Http", (GatedHttp,), {"gate": gate}),
+            ws=type("Socket", (GatedSocket,), socket_class),
+            ws_max_size=settings.envelope_max_bytes,
+            ws_per_message_deflate=False,
+            ws_ping_interval=PING_SECONDS,
+            ws_ping_timeout=PONG_SECONDS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            proxy_headers=bool(settings.trusted_proxies),
+            forwarded_allow_ips=list(settings.trusted_proxies),
+        ):
+            yield
+            await over_nats.stop()
+        while dispatcher.in_flight:  # noqa: ASYNC110
+            await anyio.sleep(0.05)

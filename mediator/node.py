@@ -1,0 +1,64 @@
+"""One process of the mediator: its connection to the store, and its public edge."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+import anyio
+
+from bridge.store import connected
+from mediator.didcomm.resolver import Resolver
+from mediator.edge.server import edge
+from mediator.identities import Identities
+from mediator.opening import keys_for, open_store
+from mediator.protocols.rates import Rates
+from mediator.protocols.request import Services
+from mediator.settings import Settings
+from mediator.telemetry.instruments import Instruments
+
+
+class Stop:
+    """A request to stop. Before the node is serving it cancels the start; after that, work is finished first."""
+
+    def __init__(self) -> None:
+        self.starting = anyio.CancelScope()
+        self._serving = False
+        self._asked = anyio.Event()
+
+    def on_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # `nohup` asks for hang-ups to be ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, self.ask)
+
+    def ask(self) -> None:
+        self._asked.set()
+        if not self._serving:
+            self.starting.cancel()
+
+    def asked(self) -> bool:
+        return self._asked.is_set()
+
+    async def wait(self) -> None:
+        self._serving = True
+        await self._asked.wait()
+
+
+@asynccontextmanager
+async def node(
+    settings: Settings, embedded_url: str | None, listener: socket.socket, public_url: str, stop: Stop
+) -> AsyncIterator[Services]:
+    async with connected(settings.nats_options(embedded_url)) as link:
+        keys = await keys_for(settings, link)
+        store = await open_store(settings, link, keys)
+        async with store.running(), aclosing(Resolver()) as resolver:
+            identities, rates = Identities(keys, public_url), Rates(settings.rate_limit)
+            services = Services(settings, store, identities, resolver, rates, Instruments())
+            async with edge(services, listener, stop.asked):
+                # What was loaded at start stays for good, and need not be walked by every collection.
+                gc.freeze()
+                yield services
+                await anyio.sleep(settings.shutdown_delay_seconds)

@@ -1,0 +1,1 @@
+"""One module per DIDComm protocol. A handler takes a request and returns its reply."""

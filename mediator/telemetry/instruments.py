@@ -1,0 +1,27 @@
+"""What the request path reports. Times are `time.time_ns()` readings."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bridge.mail import Entry
+
+
+class Instruments:
+    """Reports nothing. It stands where no exporter is configured."""
+
+    @contextmanager
+    def storing(self, mailbox: str, size: int) -> Iterator[str | None]:
+        """Surrounds the storing of one message. Gives the `traceparent` to store with it, if any."""
+        yield None
+
+    def delivered(self, entries: list[Entry], began: int, *, live: bool) -> None: ...
+
+    def acknowledged(self, entries: list[Entry], began: int) -> None: ...
+
+    def answered(self, known_type: str | None, status: int, began: int) -> None: ...
+
+    def refused(self, reason: str) -> None: ...
+
+    def socket_opened(self) -> None: ...
+
+    def socket_closed(self, reason: str) -> None: ...

@@ -1,0 +1,30 @@
+import random
+import socket
+import time
+
+
+def eventually(condition, seconds=30, every=0.05):
+    """Returns the first true result of `condition`."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still {result!r} after {seconds} s"
+        time.sleep(every)
+    return result
+
+
+_ports = random.SystemRandom()
+_given = set()
+
+
+def free_port():
+    """Below the range of outgoing connections, so that it is still free after a restart."""
+    while True:
+        port = _ports.randrange(10_000, 32_000)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        if port not in _given:
+            _given.add(port)
+            return port
