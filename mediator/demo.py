@@ -64,7 +64,7 @@ async def tell_story(url: str, console: Console) -> None:
                 "He fetches them, but does not acknowledge",
                 [(letter.message.id, letter.sender) for letter in first.letters]
                 == [(id, alice.did) for id in sent],
-                f"From Alice, in order: {_contents(first)}",
+                f"From Alice, in order:{_contents(first)}",
             )
             again = await bob.fetch()
             kept = len(set(first.ids) & set(again.ids))
@@ -81,7 +81,7 @@ async def tell_story(url: str, console: Console) -> None:
 
 
 def _contents(batch: Batch) -> str:
-    return " ".join(repr(letter.message.body.get("content")) for letter in batch.letters)
+    return "".join(f"\n     {letter.message.body.get('content')!r}" for letter in batch.letters)
 
 
 async def simulate(url: str) -> None:

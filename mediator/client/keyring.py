@@ -13,6 +13,7 @@ from mediator.client.errors import KeyFileError
 from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.identity import Identity
 from mediator.didcomm.keys import PrivateKey
+from mediator.private_files import create_private
 
 
 class _StoredIdentity(Struct):
@@ -65,8 +66,8 @@ class Keyring:
                 f"{path} cannot be read as a wallet's key file of version 1: {error}"
             ) from None
 
-    def save(self, path: Path) -> None:
-        """Replace the file in one step, durably, readable by its owner alone."""
+    def save(self, path: Path, *, new: bool) -> None:
+        """Write the file in one step, durably, readable by its owner alone."""
         stored = _KeyFile(
             1,
             _StoredIdentity.of(self.account),
@@ -74,22 +75,22 @@ class Keyring:
             [_StoredIdentity.of(identity) for identity in self.addresses],
             [_StoredIdentity.of(identity) for identity in self.retired],
         )
-        path = path.resolve()
+        content = msgspec.json.encode(stored)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                draft = Path(folder, path.name)
-                draft.touch(mode=0o600)
-                draft.write_bytes(msgspec.json.encode(stored))
-                _flush(draft)
-                draft.replace(path)
-            _flush(path.parent)
+            if not new:
+                _replace(path.resolve(), content)
+            elif not create_private(path, content):
+                raise KeyFileError(f"{path} exists, and may hold another wallet's keys.")
         except OSError as error:
             raise KeyFileError(f"{path} cannot be written: {error}") from None
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _replace(path: Path, content: bytes) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        create_private(draft, content)
+        draft.replace(path)
+    descriptor = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

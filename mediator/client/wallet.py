@@ -84,12 +84,12 @@ class Wallet:
         self.url = url
         self.patience = patience
         self._private_routes = private_routes
-        self._key_file = Path(key_file).expanduser() if key_file else None
-        if self._key_file and self._key_file.exists():
-            self._keys = Keyring.load(self._key_file)
-            self._secrets = Secrets(self._keys.identities)
-        else:
-            self._keep(Keyring(Identity.generate()))
+        path = Path(key_file).expanduser() if key_file else None
+        self._key_file = path if path and path.exists() else None
+        self._keys = Keyring.load(self._key_file) if self._key_file else Keyring(Identity.generate())
+        self._secrets = Secrets(self._keys.identities)
+        if path and not self._key_file:
+            self.save(path)
         self._resolver = Resolver()
         self._info: MediatorInfo | None = None
         self._size_limits: TTLCache[str, int] = TTLCache(256, ttl=600)
@@ -120,14 +120,14 @@ class Wallet:
         return [identity.did for identity in self._keys.addresses]
 
     def save(self, key_file: str | PathLike[str]) -> None:
-        """Write the keys to a file, and keep that file up to date from now on."""
+        """Write the keys to a new file, and keep that file up to date from now on."""
         path = Path(key_file).expanduser()
-        self._keys.save(path)
+        self._keys.save(path, new=True)
         self._key_file = path
 
     def _keep(self, keys: Keyring) -> None:
         if self._key_file:
-            keys.save(self._key_file)
+            keys.save(self._key_file, new=False)
         self._keys = keys
         self._secrets = Secrets(keys.identities)
 
