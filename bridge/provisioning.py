@@ -109,6 +109,8 @@ def wanted_streams(names: Names, limits: Limits) -> list[Wanted]:
         "duplicate_window": _nanos(min(120, limits.events_seconds)),
     }
     registry = {"max_msgs_per_subject": 1, "max_bytes": limits.registry_bytes}
+    # Both kinds of attempt fit at this count, so that neither pushes out the other.
+    attempts: Config = {"max_msgs_per_subject": 25_000, "max_bytes": WEBHOOK_BYTES}
     return [
         _state_stream(names),
         *(
@@ -118,8 +120,8 @@ def wanted_streams(names: Names, limits: Limits) -> list[Wanted]:
         _stream(names, "REGISTRY", "registry.>", {"max_bytes": "REGISTRY_MAX_BYTES"}, **registry),
         _stream(names, "JOURNAL", "journal", discard="old", max_bytes=JOURNAL_BYTES),
         _stream(names, "EVENTS", "events.>", _EVENT_LIMITS, **events),
-        _stream(names, "WEBHOOKS", "webhooks.>", max_bytes=WEBHOOK_BYTES),
-        _stream(names, "ATTEMPTS", "attempts.>", discard="old", max_bytes=WEBHOOK_BYTES),
+        _stream(names, "WEBHOOKS", "webhooks.>", retention="workqueue", max_bytes=WEBHOOK_BYTES),
+        _stream(names, "ATTEMPTS", "attempts.>", discard="old", **attempts),
     ]
 
 

@@ -1,0 +1,1 @@
+"""What an operator uses: the API, the console and webhooks."""
