@@ -21,8 +21,9 @@ class Identities(Secrets):
         self._keys = keys
         self.public_url = public_url
         self.main = self.peer(public_url)
+        self.web = Identity.web(web_did(public_url), keys.agreement[:1], keys.signing)
+        # Apart from the others, as Identus and the DIF demo fail on a DID that lists a P-256 or P-384 key.
         self.nist = Identity.peer2(keys.agreement, keys.signing, endpoints_at(public_url))
-        self.web = Identity.web(web_did(public_url), keys.agreement, keys.signing)
         super().__init__([self.main, self.nist, self.web])
 
     def peer(self, url: str) -> Identity:
