@@ -116,7 +116,9 @@ class Dispatcher:
         log.debug("refused a request: %s", problem.reason)
         self.services.instruments.refused(problem.reason)
         if request:
-            return _respond(request, problem.report(request.message), problem.status, problem.retry_after)
+            passing = problem.status >= 500 and quirks.wants_problem_as_success(request.opened)
+            status = 200 if passing else problem.status
+            return _respond(request, problem.report(request.message), status, problem.retry_after)
         identity, report = self.services.identities.main, problem.report(None)
         report.from_ = identity.did
         return Response(problem.status, sign(report, identity), SIGNED_TYPE, problem.retry_after)

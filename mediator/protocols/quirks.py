@@ -4,6 +4,8 @@ from bridge.registry import Account
 from mediator.didcomm.envelope import Opened
 
 _INDICIO_AUTHCRYPT_TYPE = "application/didcomm+encrypted"
+# An empty list of services, which Identus writes into the DID that it enrols.
+_IDENTUS_ACCOUNT_ENDING = ".SW10"
 
 
 def wants_reply(opened: Opened) -> bool:
@@ -30,3 +32,9 @@ def wants_backlog_pushed(opened: Opened, account: Account) -> bool:
     """Identus, which enrols with mediation 2.0, never asks for queued mail once it is live on Pickup 3.0."""
     message = opened.message
     return account.dialect == "2.0" and message.return_route == "all" and "/messagepickup/3." in message.type
+
+
+def wants_problem_as_success(opened: Opened) -> bool:
+    """Identus stops polling for good at the first HTTP error, but hands a report under 200 to its app."""
+    identus = opened.sender is not None and opened.sender.endswith(_IDENTUS_ACCOUNT_ENDING)
+    return identus and opened.message.type.endswith("/delivery-request")
