@@ -1,7 +1,7 @@
 """Which mailboxes have a live socket. Nodes keep saying so; a node that falls silent has none."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import anyio
 import msgspec
@@ -70,6 +70,9 @@ class Presence:
 
     def __contains__(self, mailbox: str) -> bool:
         return mailbox in self._heard
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._heard)
 
     def __len__(self) -> int:
         return len(self._heard)

@@ -59,7 +59,7 @@ class Store:
         self.pickup = Pickup(link, self.mailboxes, self.journal, quota)
         self.live = Live(self.mailboxes, self.pickup, self.journal, self._wakeups, self._announcer)
         self.bookkeeper = Bookkeeper(
-            Sources(link, self.mailboxes, self.journal, self.log, self._directory, self.registry)
+            Sources(link, self.mailboxes, self.journal, self.log, self._directory, self.registry), limits
         )
 
     @asynccontextmanager
@@ -92,16 +92,12 @@ async def patiently(step: Callable[[], Awaitable[T]], seconds: float = START_SEC
             return await step()
         except Unavailable as error:
             final = isinstance(error, Denied) or (isinstance(error, Rejected) and error.code not in _PASSING)
-            if final or time.monotonic() > deadline or _is_refusal(str(error)):
+            if final or time.monotonic() > deadline:
                 raise SetupError(f"Cannot use NATS (NATS_URL): {error}") from error
             if not told:
                 log.info("waiting for NATS: %s", error)
                 told = True
         await anyio.sleep(0.25)
-
-
-def _is_refusal(complaint: str) -> bool:
-    return any(word in complaint.lower() for word in ("authorization", "certificate"))
 
 
 @asynccontextmanager

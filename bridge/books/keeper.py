@@ -4,9 +4,11 @@ import logging
 
 import anyio
 
+from bridge.books.desk import Desk
 from bridge.books.lease import Deposed, Lease
 from bridge.books.term import Sources, Term
 from bridge.errors import StoreError
+from bridge.limits import Limits
 
 log = logging.getLogger(__name__)
 
@@ -14,9 +16,10 @@ _ROUND_SECONDS = 0.2
 
 
 class Bookkeeper:
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, limits: Limits) -> None:
         self._sources = sources
         self._lease = Lease(sources.link)
+        self.desk = Desk(sources.link, self._lease, limits)
         # Set while this node is the bookkeeper.
         self.term: Term | None = None
 
@@ -25,7 +28,8 @@ class Bookkeeper:
             term = self.term = Term(self._sources, self._lease, await self._lease.acquire())
             log.debug("this node keeps the books")
             try:
-                await self._serve(term)
+                async with self.desk.answering(term):
+                    await self._serve(term)
             except Deposed:
                 log.info("another node has taken over the books")
             except Exception:

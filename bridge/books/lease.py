@@ -75,6 +75,10 @@ class Lease:
             return missed + 1
         return 0
 
+    async def held(self) -> bool:
+        """Unlike `confirm`, it may run beside a `save`."""
+        return (await self._read())[0].holder == self._link.node
+
     async def confirm(self) -> None:
         checkpoint, revision = await self._read()
         # A later revision of our own comes from a write whose answer was lost; an earlier one from a restore.
