@@ -54,9 +54,6 @@ class Pickup:
             getsizeof=lambda attempts: min(len(attempts.counts) + 2, _REMEMBERED_MESSAGES),
         )
 
-    async def waiting(self, mailbox: str, address: str | None = None) -> list[Entry]:
-        return _deliverable(await self._mailboxes.listing(mailbox), address)
-
     async def fetch(
         self, mailbox: str, limit: int, address: str | None = None, max_bytes: int = DELIVERY_BYTES
     ) -> list[Mail]:
@@ -125,7 +122,7 @@ class Pickup:
     ) -> list[Mail]:
         listing = await self._mailboxes.listing(mailbox)
         attempts.keep_only(listing)
-        waiting = _deliverable(listing, address)
+        waiting = deliverable(listing, address)
         while chosen := _within_bytes(attempts.choose(waiting, limit), max_bytes):
             found = await each(lambda entry: self._mailboxes.find(mailbox, entry.id), chosen)
             if batch := self.opened([stored for _, stored in filter(None, found)]):
@@ -202,7 +199,7 @@ class Pickup:
         self._quota.forget(mailbox)
 
 
-def _deliverable(entries: list[Entry], address: str | None) -> list[Entry]:
+def deliverable(entries: list[Entry], address: str | None) -> list[Entry]:
     now = time.time()
     return [entry for entry in entries if entry.expires > now and address in (None, entry.address)]
 

@@ -23,8 +23,9 @@ class Account(msgspec.Struct, frozen=True, gc=False):
     # Until when the mailbox may hold a large message, and so needs its bytes added up.
     large_until: float = 0.0
     expired: int = 0
-    # The message of the event log through which `expired` has been counted.
+    # The message of the event log, and the time, through which `expired` has been counted.
     expired_through: int = 0
+    expired_until: float = 0.0
 
 
 class Route(msgspec.Struct, frozen=True, gc=False):
@@ -159,13 +160,13 @@ class Registry:
             mailbox, lambda a: a if a.large_until > until - 1 else replace(a, large_until=until)
         )
 
-    async def count_expired(self, mailbox: str, count: int, log_seq: int) -> None:
+    async def count_expired(self, mailbox: str, count: int, log_seq: int, until: float) -> None:
         await self.change(
             mailbox,
             lambda a: (
                 a
                 if a.expired_through >= log_seq
-                else replace(a, expired=a.expired + count, expired_through=log_seq)
+                else replace(a, expired=a.expired + count, expired_through=log_seq, expired_until=until)
             ),
         )
 

@@ -14,7 +14,7 @@ class Removals:
     def __init__(self, mailboxes: Mailboxes, registry: Registry) -> None:
         self._mailboxes = mailboxes
         self._registry = registry
-        self._expired: deque[tuple[int, Counter[str]]] = deque()
+        self._expired: deque[tuple[int, float, Counter[str]]] = deque()
         self._messages: list[tuple[str, str]] = []
 
     def follow(self, batch: list[Event], log_seq: int) -> None:
@@ -25,22 +25,22 @@ class Removals:
                 if event.data.reason == "expired":
                     expired[event.subject] += 1
         if expired:
-            self._expired.append((log_seq, expired))
+            self._expired.append((log_seq, max(event.time for event in batch).timestamp(), expired))
 
     def add(self, mailbox: str, message_id: str) -> None:
         self._messages.append((mailbox, message_id))
 
     async def carry_out(self) -> None:
         while self._expired:
-            await each(self._count, list(self._expired[0][1]))
+            await each(self._count, list(self._expired[0][2]))
             self._expired.popleft()
         await each(self._delete, self._messages)
         self._messages = []
 
     async def _count(self, mailbox: str) -> None:
-        log_seq, expired = self._expired[0]
+        log_seq, until, expired = self._expired[0]
         try:
-            await self._registry.count_expired(mailbox, expired[mailbox], log_seq)
+            await self._registry.count_expired(mailbox, expired[mailbox], log_seq, until)
         except StoreFull:
             return  # A full registry must not stop expiry. The events still tell.
 

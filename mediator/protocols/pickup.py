@@ -10,7 +10,7 @@ import msgspec
 
 from bridge.errors import Unavailable
 from bridge.mail import Mail
-from bridge.pickup import DELIVERY_BYTES
+from bridge.pickup import DELIVERY_BYTES, deliverable
 from bridge.registry import Recipient
 from mediator.didcomm.message import Attachment, Message, new_message
 from mediator.protocols import problems, quirks
@@ -61,8 +61,14 @@ def _status(
 
 
 async def _full_status(protocol: str, request: Request, owner: Recipient, scope: _Scope) -> Message:
-    waiting = await request.services.store.pickup.waiting(owner.mailbox, scope.address(request))
+    store = request.services.store
+    listing = await store.mailboxes.listing(owner.mailbox)
+    waiting = deliverable(listing, scope.address(request))
     details = scope.echo | {"total_bytes": sum(entry.size for entry in waiting)}
+    # Mail is counted before it is deleted, so what has just left the count above is in one of these two terms.
+    account, now = await store.registry.account(owner.mailbox, fresh=True) or owner.account, time.time()
+    if expired := account.expired + sum(account.expired_until < entry.expires <= now for entry in listing):
+        details["expired_count"] = expired
     if times := [entry.accepted for entry in waiting]:
         unit = 1 if protocol == V3 else 1000
         details |= {
