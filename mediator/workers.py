@@ -1,5 +1,6 @@
 """Further processes that serve the edge, on the same port and store as the first."""
 
+import asyncio
 import logging
 import multiprocessing
 import socket
@@ -12,7 +13,6 @@ import anyio
 import uvloop
 
 from bridge.concurrency import background
-from bridge.embedded import stop_with_parent
 from bridge.errors import SetupError
 from mediator.node import Stop, node
 from mediator.settings import Settings
@@ -21,15 +21,21 @@ from mediator.telemetry.logs import configure_logging
 log = logging.getLogger(__name__)
 
 
+def _orphaned(sentinel: int, stop: Stop) -> None:
+    asyncio.get_running_loop().remove_reader(sentinel)
+    stop.ask()
+
+
 def _work(settings: Settings, embedded_url: str | None, listener: socket.socket, public_url: str) -> None:
     async def run() -> None:
         stop = Stop()
         stop.on_signals()
+        if parent := multiprocessing.parent_process():
+            asyncio.get_running_loop().add_reader(parent.sentinel, _orphaned, parent.sentinel, stop)
         with stop.starting:
             async with node(settings, embedded_url, listener, public_url, stop):
                 await stop.wait()
 
-    stop_with_parent()
     configure_logging(settings.log_level)
     try:
         uvloop.run(run())
