@@ -51,6 +51,13 @@ def _size(value: Any) -> Any:
     raise ValueError("expected a size such as 1048576, 512KiB or 64MiB")
 
 
+def _count(value: Any) -> Any:
+    # Read as a decimal fraction, "1.000" would be one.
+    if isinstance(value, str) and "." in value:
+        raise ValueError("expected a whole number, without separators")
+    return value
+
+
 def _http_url(value: str) -> str:
     try:
         url = URL(value)
@@ -77,7 +84,14 @@ def _nats_urls(value: Any) -> tuple[str, ...]:
     given = [url.strip() for url in value.split(",")] if isinstance(value, str) else value
     urls = tuple(url if "://" in url else f"nats://{url}" for url in given if url)
     try:
-        if all(p.scheme in ("nats", "tls") and p.hostname and p.port != 0 for p in map(urlsplit, urls)):
+        # With a / ? or # in it, part of a password would be taken for the host, and be logged.
+        if all(
+            p.scheme in ("nats", "tls")
+            and p.hostname
+            and p.port != 0
+            and "@" not in p.path + p.query + p.fragment
+            for p in map(urlsplit, urls)
+        ):
             return urls
     except ValueError:
         pass
@@ -95,6 +109,7 @@ def _lower(value: Any) -> Any:
 Lowercase = BeforeValidator(_lower)
 Listen = Annotated[Address, NoDecode, PlainValidator(_address)]
 Size = Annotated[int, BeforeValidator(_size)]
+Count = Annotated[int, BeforeValidator(_count)]
 HttpUrl = Annotated[str, AfterValidator(_http_url)]
 PublicUrl = Annotated[HttpUrl, AfterValidator(_public_url)]
 Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)]

@@ -1,5 +1,6 @@
 """Every setting. docs/settings.md is generated from this file."""
 
+import re
 import ssl
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +17,7 @@ from mediator.didcomm.dids import canonical
 from mediator.didcomm.errors import EnvelopeError
 from mediator.setting_types import (
     Address,
+    Count,
     HttpUrl,
     Listen,
     Lowercase,
@@ -29,6 +31,7 @@ from mediator.setting_types import (
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 DAY = 86_400
 _NAME = r"^[A-Za-z0-9_-]{1,64}$"
+_WEBHOOK_SECRET = r"(whsec_)?([A-Za-z0-9+/]{4}){8,}([A-Za-z0-9+/]{2,3}={0,2})?"
 
 
 def _setting(default: Any, meaning: str, **rules: Any) -> Any:
@@ -70,12 +73,12 @@ class Settings(BaseSettings):
     retention_days: float = _setting(
         14, "How long mail is held before it is removed. Fractions are allowed.", ge=1 / DAY, le=3650
     )
-    mailbox_max_messages: int = _setting(1000, "Messages per recipient agent.", ge=1, le=100_000)
+    mailbox_max_messages: Count = _setting(1000, "Messages per recipient agent.", ge=1, le=100_000)
     mailbox_max_bytes: Size = _setting(64 * MIB, "Bytes per recipient agent.", ge=KIB, le=2**50)
     store_max_bytes: Size = _setting(
         2 * GIB, "All mail together, in eight equal shards. JetStream reserves it up front.", ge=MIB, le=2**49
     )
-    account_max_dids: int = _setting(10_000, "Registered DIDs per account.", ge=1, le=15_000)
+    account_max_dids: Count = _setting(10_000, "Registered DIDs per account.", ge=1, le=15_000)
     registry_max_bytes: Size = _setting(
         512 * MIB, "All accounts and registered DIDs together.", ge=MIB, le=2**48
     )
@@ -95,8 +98,8 @@ class Settings(BaseSettings):
         "Requests a second per client address, from which the other rate limits follow. 0 turns all of them off.",
         ge=0,
     )
-    max_sockets: int = _setting(20_000, "Open WebSockets per process.", ge=1)
-    max_requests: int = _setting(1024, "Envelopes being handled at once, per process.", ge=1)
+    max_sockets: Count = _setting(20_000, "Open WebSockets per process.", ge=1)
+    max_requests: Count = _setting(1024, "Envelopes being handled at once, per process.", ge=1)
     trusted_proxies: Networks = _setting(
         (), "Addresses or networks whose `X-Forwarded-For` counts, separated by commas."
     )
@@ -129,6 +132,9 @@ class Settings(BaseSettings):
     webhook_events: Words = _setting(
         ("delivery.failed", "delivery.waiting"), "The event types to post, separated by commas, or `*`."
     )
+    webhook_retry_seconds: float = _setting(
+        DAY, "How long an event is retried before it counts as failed. 0: one attempt.", ge=0, le=30 * DAY
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -149,6 +155,16 @@ class Settings(BaseSettings):
             return tuple(map(canonical, dids))
         except EnvelopeError as error:
             raise ValueError(str(error)) from error
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _base64_secret(cls, secret: SecretStr | None) -> SecretStr | None:
+        # The signing library would skip any other character, and sign with a key that the receiver lacks.
+        if secret and not re.fullmatch(_WEBHOOK_SECRET, secret.get_secret_value()):
+            raise ValueError(
+                "expected whsec_ and at least 24 bytes in base64. Make one: echo whsec_$(openssl rand -base64 32)"
+            )
+        return secret
 
     @field_validator("webhook_events")
     @classmethod

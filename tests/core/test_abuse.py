@@ -1,0 +1,139 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import pytest
+from websockets.exceptions import ConnectionClosed
+
+from mediator.edge.addresses import client_key
+from mediator.protocols import rates
+from mediator.protocols.problems import Problem
+from support.agent import MEDIATION, Agent, letter
+from support.waiting import eventually
+
+LIMITED = (429, "e.p.me.res.rate_limit")
+
+
+def behind_proxy(address):
+    return {"x-forwarded-for": f"198.51.100.99, {address}"}
+
+
+def passed_before_the_limit(attempt, most=500):
+    for count in range(most):
+        if (answer := attempt(count)).status != 200:
+            assert answer.problem == LIMITED
+            assert int(answer.headers["retry-after"]) >= 1
+            return count
+    raise AssertionError("never limited")
+
+
+def test_rate_limits_count_by_client_and_never_stop_a_drain(start_mediator):
+    node = start_mediator(RATE_LIMIT=1, TRUSTED_PROXIES="127.0.0.1")
+    wallets = [Agent.enrolled(node, **behind_proxy(f"192.0.2.{number}")) for number in range(10)]
+
+    enrolling = behind_proxy("203.0.113.1")
+    assert (
+        2
+        <= passed_before_the_limit(lambda _: Agent(node, **enrolling).request(MEDIATION + "mediate-request"))
+        < 10
+    )
+
+    sender = Agent(node, **behind_proxy("203.0.113.2"))
+    assert 20 <= passed_before_the_limit(lambda n: sender.forward(wallets[n % 8].did, n)) < 60
+
+    uploader = Agent(node, **behind_proxy("203.0.113.3"))
+    assert 2 <= passed_before_the_limit(lambda n: uploader.forward(wallets[8].did, n, 250_000)) < 6
+
+    def from_anywhere(number):
+        return Agent(node, **behind_proxy(f"2001:db8:{number}::1")).forward(wallets[9].did, number)
+
+    assert 10 <= passed_before_the_limit(from_anywhere) < 30
+
+    # All of them now stand behind the address that is over its limit.
+    for wallet in wallets:
+        wallet.http_headers = sender.http_headers
+        assert wallet.drain(limit=1)
+        assert wallet.count() == 0
+
+
+def test_forwarded_for_is_ignored_unless_the_proxy_is_named(start_mediator):
+    node = start_mediator(RATE_LIMIT=0.5)
+
+    def ping(number):
+        return Agent(node, **behind_proxy(f"192.0.2.{number % 250}")).request("trust-ping/2.0/ping")
+
+    assert 10 <= passed_before_the_limit(ping) < 30
+
+
+def test_an_ipv6_client_is_its_whole_network():
+    assert (
+        client_key(("2001:db8::1", 1))
+        == client_key(("2001:db8::ffff:2", 2))
+        != client_key(("2001:db8:1::1", 1))
+    )
+    assert client_key(("::ffff:192.0.2.1", 1)) == client_key(("192.0.2.1", 1))
+
+
+def test_the_limiter_forgets_old_clients_but_not_a_busy_one():
+    limiter = rates.Rates(0.001)
+    for number in range(150_000):
+        limiter.charge(rates.REQUESTS, str(number))
+    assert len(limiter._whole_at) == 100_000
+    with pytest.raises(Problem):
+        limiter.charge(rates.REQUESTS, "149999")
+
+
+def test_sockets_past_the_cap_are_closed_with_a_reason(start_mediator):
+    bob = Agent.enrolled(start_mediator(MAX_SOCKETS=2, RATE_LIMIT=0))
+    with bob.socket() as first, bob.socket() as second:
+        bob.go_live(first)
+        bob.go_live(second)
+        with bob.socket() as third, pytest.raises(ConnectionClosed) as closed:
+            third.recv(30)
+        assert (closed.value.rcvd.code, "too many" in closed.value.rcvd.reason) == (1013, True)
+        assert bob.count() == 0
+
+    def admitted():
+        with bob.socket() as later, suppress(ConnectionClosed):
+            return bob.go_live(later)
+
+    eventually(admitted)
+
+
+def test_requests_past_the_cap_are_refused_at_once(start_mediator, cleanup):
+    node = start_mediator(MAX_REQUESTS=2)
+    bob = Agent.enrolled(node)
+    envelopes = [bob.wrap(bob.did, letter(number)) for number in range(5)]
+    node.embedded_process.suspend()
+    cleanup.callback(node.embedded_process.resume)
+    with ThreadPoolExecutor(5) as pool:
+        codes = sorted(answer.problem for answer in pool.map(bob.post, envelopes))
+    assert codes == [(503, "e.p.me.res.compute")] * 3 + [(503, "e.p.me.res.net")] * 2
+
+
+def connect(node, cleanup):
+    return cleanup.enter_context(socket.create_connection(("127.0.0.1", node.port), timeout=40))
+
+
+def until_closed(connection):
+    received = b""
+    with suppress(ConnectionResetError):
+        while chunk := connection.recv(4096):
+            received += chunk
+    return received
+
+
+def test_silent_connections_are_capped_and_then_dropped(start_mediator, cleanup):
+    node = start_mediator(MAX_SOCKETS=1, MAX_REQUESTS=1, RATE_LIMIT=0)
+    connections = [connect(node, cleanup) for _ in range(8)]
+    connections[0].sendall(b"POST / HTTP/1.1\r\nhost: slow")
+    answers = [until_closed(connection)[:12] for connection in connections]
+    assert answers[0] == b""
+    assert answers.count(b"HTTP/1.1 503") >= 3
+    assert node.is_ready()
+
+
+def test_an_endless_header_is_cut_off(mediator, cleanup):
+    connection = connect(mediator, cleanup)
+    connection.sendall(b"POST / HTTP/1.1\r\nx: " + b"x" * 40_000)
+    assert until_closed(connection).startswith(b"HTTP/1.1 431")
