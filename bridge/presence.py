@@ -68,7 +68,7 @@ class Presence:
         self._swept_at = 0.0
         self._changed: set[str] = set()
 
-    def __contains__(self, mailbox: str) -> bool:
+    def __contains__(self, mailbox: object) -> bool:
         return mailbox in self._heard
 
     def __iter__(self) -> Iterator[str]:

@@ -4,11 +4,14 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from bridge.concurrency import background
 from mediator.listening import address_of, bind
 from mediator.node import Stop, node
 from mediator.opening import embedded_server
+from mediator.operator.server import operator_port
+from mediator.operator.webhooks import dispatch_webhooks
 from mediator.protocols.request import Services
 from mediator.settings import Settings
 from mediator.workers import workers
@@ -18,6 +21,7 @@ from mediator.workers import workers
 class Running:
     services: Services
     url: str
+    operator_url: str
 
 
 def _edge_listeners(settings: Settings, count: int) -> list[socket.socket]:
@@ -31,14 +35,19 @@ def _edge_listeners(settings: Settings, count: int) -> list[socket.socket]:
 
 
 @asynccontextmanager
-async def mediator(settings: Settings, stop: Stop, processes: int = 1) -> AsyncIterator[Running]:
+async def mediator(
+    settings: Settings, stop: Stop, processes: int = 1, *, sample: bool = False
+) -> AsyncIterator[Running]:
+    """With `sample`, the console says that its traffic is simulated."""
     async with embedded_server(settings) as embedded_url:
         listener, *others = _edge_listeners(settings, processes)
+        operator_listener = bind(settings.operator_listen, "OPERATOR_LISTEN")
         url = address_of(listener, settings.listen).url
         public_url = settings.public_url or url
         async with (
             node(settings, embedded_url, listener, public_url, stop) as services,
             workers(settings, embedded_url, others, public_url, stop),
-            background(services.store.bookkeeper.run),
+            background(partial(dispatch_webhooks, settings, services.store), services.store.bookkeeper.run),
+            operator_port(settings, services.store, operator_listener, sample=sample),
         ):
-            yield Running(services, url)
+            yield Running(services, url, address_of(operator_listener, settings.operator_listen).url)

@@ -10,9 +10,12 @@ import typer
 import uvloop
 from rich.console import Console
 
+from bridge.concurrency import background
+from bridge.errors import SetupError
 from mediator.app import Running, mediator
-from mediator.demo import tell_story
+from mediator.demo import simulate, tell_story
 from mediator.node import Stop
+from mediator.operator.token import operator_token
 from mediator.setting_types import Address
 from mediator.settings import Settings, load_settings
 from mediator.telemetry.logs import configure_logging
@@ -22,10 +25,27 @@ def demo(
     url: Annotated[
         str | None, typer.Argument(help="A running mediator. Default: the one at LISTEN, if any.")
     ] = None,
+    console: Annotated[
+        bool, typer.Option("--console", help="Instead, serve the console with sample traffic, until Ctrl-C.")
+    ] = False,
 ) -> None:
     """Enrol a wallet, send it mail while it is offline, and collect that mail."""
     configure_logging("warning")
-    uvloop.run(_demo(url))
+    if console and url:
+        raise SetupError("--console takes no URL: sample traffic goes only to a temporary mediator.")
+    uvloop.run(_sample_console() if console else _demo(url))
+
+
+async def _sample_console() -> None:
+    stop = Stop()
+    stop.on_signals()
+    with stop.starting:
+        async with temporary_mediator(stop) as running, background(lambda: simulate(running.url)):
+            # This token opens nothing but the temporary store.
+            token = operator_token(running.services.settings)
+            print("Simulated wallets are using a temporary mediator. Ctrl-C stops it and deletes its store.")
+            print(f"Console: {running.operator_url}/sign-in#token={token}", flush=True)
+            await stop.wait()
 
 
 async def _demo(url: str | None) -> None:
@@ -52,5 +72,5 @@ async def temporary_mediator(stop: Stop, **overrides: Any) -> AsyncIterator[Runn
         defaults = {name: field.default for name, field in Settings.model_fields.items()}
         anywhere = Address("127.0.0.1", 0)
         chosen = {"data_dir": folder, "listen": anywhere, "operator_listen": anywhere}
-        async with mediator(load_settings(**defaults | chosen | overrides), stop) as running:
+        async with mediator(load_settings(**defaults | chosen | overrides), stop, sample=True) as running:
             yield running

@@ -1,7 +1,32 @@
-"""Figures as people read them."""
+"""Figures and tables as people read them."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from pydantic import ByteSize
 
 
 def size(count: int) -> str:
     return ByteSize(count).human_readable(separator=" ").replace(".0 ", " ")
+
+
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def printable(text: object) -> str:
+    return "".join(character if character.isprintable() else " " for character in str(text))
+
+
+def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Never wraps or cuts a cell, so that an id can be copied. A heading that ends in > aligns to the right."""
+    table = [[name.rstrip(">").upper() for name in heading], *([*map(printable, row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = zip(heading, row, widths, strict=True)
+        print("  ".join(c.rjust(w) if name.endswith(">") else c.ljust(w) for name, c, w in cells).rstrip())
+
+
+def print_facts(facts: dict[str, object]) -> None:
+    width = max(map(len, facts)) + 1
+    print("\n".join(f"{name:<{width}} {printable(value)}" for name, value in facts.items()), flush=True)

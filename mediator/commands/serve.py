@@ -10,6 +10,7 @@ from mediator.app import Running, mediator
 from mediator.commands.formats import size
 from mediator.edge.discovery import describe
 from mediator.node import Stop
+from mediator.operator.token import token_path
 from mediator.settings import load_settings
 from mediator.telemetry.logs import configure_logging
 
@@ -35,6 +36,7 @@ def serve(
 def _banner(running: Running) -> str:
     settings, about = running.services.settings, describe(running.services)
     servers = ", ".join(map(without_credentials, settings.nats_url))
+    token = "OPERATOR_TOKEN" if settings.operator_token else f"the token in {token_path(settings)}"
     rows = {
         "DID": about["did"],
         "Invitation": about["invitation_url"],
@@ -46,6 +48,7 @@ def _banner(running: Running) -> str:
         "Store": f"{servers}, replicas: {running.services.store.replicas}"
         if servers
         else f"embedded, in {settings.data_dir}",
+        "Console": f"{running.operator_url} (sign in with {token})",
         "Ready at": running.url,
     }
     return "\n".join(f"{name:<11} {value}" for name, value in rows.items())

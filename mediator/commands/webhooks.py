@@ -1,0 +1,66 @@
+"""`mediator webhooks`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from bridge.books.questions import PAGE_MAX
+from mediator.commands.formats import local_time, print_table
+from mediator.commands.remote import AsJson, Remote, print_json
+from mediator.operator import wording
+from mediator.operator.shapes import Replaying, Webhooks
+
+webhooks = typer.Typer(help="List webhook attempts, and replay those that failed.", no_args_is_help=True)
+
+
+@webhooks.command("list")
+def list_attempts(
+    failed: Annotated[bool, typer.Option("--failed", help="Only final failures.")] = False,
+    limit: Annotated[int, typer.Option(min=1, max=PAGE_MAX, help="Rows to a page.")] = 50,
+    before: Annotated[int | None, typer.Option(min=0, help="Only attempts before this position.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List attempts, newest first."""
+    page = Remote().get("/webhooks", Webhooks, failed=failed, limit=limit, before=before)
+    if as_json:
+        print_json(page)
+        return
+    if not page.configured:
+        print("Webhooks are off on this node: WEBHOOK_URL is not set.")
+    if page.pending:
+        print(f"{wording.backlog(page)}.")
+    if not page.attempts:
+        print("No final failures." if failed else "No attempts.")
+        return
+    print_table(
+        ("position>", "time", "event", "attempt>", "outcome", "answer"),
+        (
+            (
+                a.position,
+                local_time(a.time),
+                a.event_type,
+                a.attempt,
+                "replayed" if a.replayed else a.outcome,
+                wording.answer_to(a),
+            )
+            for a in page.attempts
+        ),
+    )
+    if page.next:
+        print(f"There are more: add --before {page.next}", file=sys.stderr)
+
+
+@webhooks.command()
+def replay(
+    positions: Annotated[list[int], typer.Argument(min=0, help="Of final failures, from `list --failed`.")],
+    as_json: AsJson = False,
+) -> None:
+    """Post the events of final failures again."""
+    remote = Remote()
+    for position in positions:
+        result = remote.call("POST", f"/webhooks/{position}/replay", Replaying)
+        if as_json:
+            print_json(result)
+        else:
+            print(f"{position}: {wording.done('replay')}")

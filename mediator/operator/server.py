@@ -1,0 +1,66 @@
+"""The operator's port: the API and the console."""
+
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from bridge.errors import StoreError
+from bridge.store import Store
+from mediator.listening import serving
+from mediator.operator import api, inputs
+from mediator.operator.access import Access
+from mediator.operator.console import Console
+from mediator.operator.operations import Operations
+from mediator.operator.token import operator_token
+from mediator.settings import Settings
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def application(settings: Settings, store: Store, *, sample: bool) -> Starlette:
+    access = Access(operator_token(settings, create=True), store.mailboxes.keys)
+    operations = Operations(settings, store)
+    console = Console(operations, access, sample=sample)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        refusal = inputs.refusal(error)
+        for_api = request.scope["path"].startswith("/api/")
+        return api.problem(refusal) if for_api else console.refused(request, refusal)
+
+    app = Starlette(
+        routes=[*api.routes(operations, access), *console.routes()],
+        exception_handlers={HTTPException: refuse, StoreError: refuse},
+    )
+    # That redirect would be built from the Host header.
+    app.router.redirect_slashes = False
+    return app
+
+
+@asynccontextmanager
+async def operator_port(
+    settings: Settings, store: Store, listener: socket.socket, *, sample: bool
+) -> AsyncIterator[None]:
+    """With `sample`, every page says that its traffic is simulated."""
+    async with serving(
+        application(settings, store, sample=sample),
+        listener,
+        headers=list(_HEADERS.items()),
+        proxy_headers=bool(settings.trusted_proxies),
+        forwarded_allow_ips=list(settings.trusted_proxies),
+    ):
+        yield
