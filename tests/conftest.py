@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from support.nats_container import NatsContainer, image_at_hand
 from support.nats_server import NatsServer
 from support.node import Node
 
@@ -47,9 +48,14 @@ def start_mediator(make_mediator):
 
 @pytest.fixture
 def nats_server(tmp_path, cleanup):
-    server = NatsServer(tmp_path / "nats").start()
-    cleanup.callback(server.stop)
-    return server
+    """The compose stack's image where Docker already has it, and otherwise the local binary."""
+    if image_at_hand():
+        server = NatsContainer()
+        cleanup.callback(server.remove)
+    else:
+        server = NatsServer(tmp_path / "nats")
+        cleanup.callback(server.stop)
+    return server.start()
 
 
 @pytest.fixture

@@ -1,0 +1,33 @@
+FROM python:3.11.16-slim-trixie AS base
+
+FROM base AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+RUN python -m venv /opt/mediator
+COPY requirements/run.txt /src/
+RUN /opt/mediator/bin/pip install --require-hashes -r /src/run.txt
+COPY pyproject.toml README.md /src/
+COPY bridge /src/bridge
+COPY mediator /src/mediator
+RUN /opt/mediator/bin/pip install --no-deps --no-build-isolation /src
+
+FROM base
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /usr/sbin/nologin mediator \
+    && install -d -o mediator -g mediator -m 0700 /data
+COPY --from=build /opt/mediator /opt/mediator
+ENV PATH=/opt/mediator/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    DATA_DIR=/data \
+    LISTEN=0.0.0.0:8080 \
+    OPERATOR_LISTEN=0.0.0.0:8081
+USER 10001:10001
+WORKDIR /data
+VOLUME /data
+# Not the operator's port, which `docker run -P` would publish to the world.
+EXPOSE 8080
+HEALTHCHECK --interval=5s --timeout=5s --start-period=60s CMD ["python", "-ISc", "\
+import http.client, os, sys; \
+edge = http.client.HTTPConnection('127.0.0.1', int(os.environ['LISTEN'].rpartition(':')[2])); \
+edge.request('GET', '/readyz'); \
+sys.exit(edge.getresponse().status != 200)"]
+ENTRYPOINT ["mediator"]
+CMD ["serve"]

@@ -1,0 +1,93 @@
+# Three NATS servers, and two mediator nodes behind a proxy. Use it instead of compose.yaml.
+name: mediator-cluster
+
+include:
+  - telemetry.yaml
+
+x-node: &node
+  extends: {file: compose.yaml, service: mediator}
+  depends_on: !override
+    nats-1: {condition: service_healthy}
+    nats-2: {condition: service_healthy}
+    nats-3: {condition: service_healthy}
+  environment:
+    NATS_URL: nats://nats-1:4222,nats://nats-2:4222,nats://nats-3:4222
+    # The nodes publish no edge port, and the proxy replaces any X-Forwarded-For with the client's address.
+    TRUSTED_PROXIES: 10.0.0.0/8,172.16.0.0/12,192.168.0.0/16
+    SHUTDOWN_DELAY_SECONDS: ${SHUTDOWN_DELAY_SECONDS:-5}
+
+x-nats: &nats
+  extends: {file: compose.yaml, service: nats}
+  command: [--config, /etc/nats/cluster.conf]
+
+services:
+  proxy:
+    image: caddy:2.11.4-alpine
+    # Caddy wants spaces where the setting has commas.
+    command:
+      - sh
+      - -c
+      - FRONT_PROXIES=$$(echo "$$TRUSTED_PROXIES" | tr ',;' '  ') exec caddy run --config /etc/caddy/Caddyfile
+    user: "10001:10001"
+    read_only: true
+    cap_drop: [ALL]
+    # The image's binary carries this capability, and cannot be started without it.
+    cap_add: [NET_BIND_SERVICE]
+    security_opt: ["no-new-privileges:true"]
+    logging: {driver: local}
+    restart: unless-stopped
+    depends_on:
+      mediator-1: {condition: service_healthy}
+      mediator-2: {condition: service_healthy}
+    ports:
+      - ${EDGE_HOST:-127.0.0.1}:${EDGE_PORT:-8080}:8080
+    volumes:
+      - ./Caddyfile:/etc/caddy/Caddyfile:ro
+    tmpfs: [/tmp]
+    environment:
+      TRUSTED_PROXIES:
+      XDG_CONFIG_HOME: /tmp
+      XDG_DATA_HOME: /tmp
+    healthcheck:
+      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8080/readyz"]
+      interval: 5s
+
+  mediator-1:
+    <<: *node
+    ports: !override
+      - 127.0.0.1:${CONSOLE_PORT:-8081}:8081
+
+  mediator-2:
+    <<: *node
+    ports: !override
+      - 127.0.0.1:${SECOND_CONSOLE_PORT:-8082}:8081
+
+  nats-1:
+    <<: *nats
+    hostname: nats-1
+    volumes: [store-1:/data, &cluster-conf ./nats/cluster.conf:/etc/nats/cluster.conf:ro]
+
+  nats-2:
+    <<: *nats
+    hostname: nats-2
+    volumes: [store-2:/data, *cluster-conf]
+
+  nats-3:
+    <<: *nats
+    hostname: nats-3
+    volumes: [store-3:/data, *cluster-conf]
+
+  setup:
+    extends: {file: compose.yaml, service: setup}
+    command: [nats-1:6222, nats-2:6222, nats-3:6222]
+    volumes:
+      - store-1:/volumes/store
+      - store-2:/volumes/store-2
+      - store-3:/volumes/store-3
+
+volumes:
+  keys:
+  nats-auth:
+  store-1:
+  store-2:
+  store-3:
