@@ -102,6 +102,11 @@ class WebhookQueue:
             await self._attempts.append(self._replay_mark(position), records.VERSION)
         return True
 
+    async def failures(self) -> int:
+        """How many final failures are on record."""
+        subject = self._subject("attempts", "made", "failed")
+        return (await self._attempts.state(subject)).subjects.get(subject, 0)
+
     async def backlog(self) -> Backlog:
         """The events that are neither delivered nor given up, and how long the first has been queued."""
         info = await call(self._link, f"STREAM.INFO.{self._queue.name}")

@@ -17,7 +17,8 @@ from mediator.opening import keys_for, open_store
 from mediator.protocols.rates import Rates
 from mediator.protocols.request import Services
 from mediator.settings import Settings
-from mediator.telemetry.instruments import Instruments
+from mediator.telemetry.environment import read_plan
+from mediator.telemetry.start import telemetry
 
 
 class Stop:
@@ -51,12 +52,13 @@ class Stop:
 async def node(
     settings: Settings, embedded_url: str | None, listener: socket.socket, public_url: str, stop: Stop
 ) -> AsyncIterator[Services]:
+    plan = read_plan()
     async with connected(settings.nats_options(embedded_url)) as link:
         keys = await keys_for(settings, link)
         store = await open_store(settings, link, keys)
-        async with store.running(), aclosing(Resolver()) as resolver:
+        async with telemetry(plan, store) as instruments, store.running(), aclosing(Resolver()) as resolver:
             identities, rates = Identities(keys, public_url), Rates(settings.rate_limit)
-            services = Services(settings, store, identities, resolver, rates, Instruments())
+            services = Services(settings, store, identities, resolver, rates, instruments)
             async with edge(services, listener, stop.asked):
                 # What was loaded at start stays for good, and need not be walked by every collection.
                 gc.freeze()

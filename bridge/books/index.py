@@ -65,6 +65,7 @@ class Index:
         self.accounts = 0
         self.depth = 0
         self.bytes = 0
+        self.redeliveries = 0
         # Waiting messages by the minute of their acceptance, and events by step of time and label.
         self.ages: Counter[int] = Counter()
         self.traffic: dict[int, Counter[str]] = {}
@@ -146,7 +147,9 @@ class Index:
         self._unsummed.add(mailbox)
         query = """UPDATE messages SET deliveries = deliveries + 1
             WHERE mailbox = ? AND id IN (SELECT value FROM json_each(?)) RETURNING id, deliveries"""
-        return dict(self.db.execute(query, (mailbox, msgspec.json.encode(message_ids).decode())))
+        counts = dict(self.db.execute(query, (mailbox, msgspec.json.encode(message_ids).decode())))
+        self.redeliveries += sum(count > 1 for count in counts.values())
+        return counts
 
     def shorten_retention(self, retention: float) -> None:
         query = "UPDATE messages SET expires = accepted + ?1 WHERE expires > accepted + ?1 RETURNING mailbox"

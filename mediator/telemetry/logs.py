@@ -8,8 +8,13 @@ _OURS = ("bridge", "mediator")
 
 def safe_message(record: logging.LogRecord) -> str:
     """Our own calls pass only safe arguments. Of a library's, the template is kept; of an exception, where it arose."""
-    ours = record.name.partition(".")[0] in _OURS
-    text = record.getMessage() if ours else str(record.msg).partition("\n")[0]
+    if record.name.partition(".")[0] in _OURS:
+        text = record.getMessage()
+    elif record.args:
+        text = str(record.msg).partition("\n")[0]
+    else:
+        # It may be filled in already: asyncio's messages quote the arguments of a callback that failed.
+        text = f"a message from {record.filename}:{record.lineno}"
     if record.exc_info and (error := record.exc_info[1]):
         frames = traceback.extract_tb(error.__traceback__)[-8:]
         places = " > ".join(f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames)
