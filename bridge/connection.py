@@ -12,6 +12,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import anyio
 import nats.errors
@@ -19,11 +20,14 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from bridge.dialling import explain
 from bridge.errors import Denied, Unavailable
 from bridge.names import Names
 from bridge.options import NatsOptions, without_credentials
 
 log = logging.getLogger(__name__)
+# nats-py's way of starting TLS makes asyncio warn, harmlessly, whenever a server hangs up.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 
 REQUEST_SECONDS = 3.0
 _PING_SECONDS = 1.0
@@ -36,6 +40,13 @@ Handler = Callable[[Msg], Awaitable[None]]
 
 class NoResponders(Unavailable):
     """Nothing listens on the subject."""
+
+
+class _Client(Client):
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        # An account's own limit comes in a later INFO. Whoever exceeds it is disconnected.
+        self._max_payload = info.get("max_payload", self._max_payload)
+        await super()._process_info(info, initial_connection)
 
 
 class Link:
@@ -58,16 +69,17 @@ class Link:
 
     async def connect(self) -> None:
         """Tries each server once."""
-        failures = []
+        failures, kind = [], Unavailable
         for url in random.sample(self.options.urls, len(self.options.urls)):
             try:
                 return await self._dial(url)
             except Unavailable as error:
                 failures.append(f"{without_credentials(url)}: {error}")
-        raise Unavailable("; ".join(failures))
+                kind = Denied if isinstance(error, Denied) else kind
+        raise kind("; ".join(failures))
 
     async def _dial(self, url: str) -> None:
-        client, lost, causes = Client(), asyncio.Event(), list[Exception]()
+        client, lost, causes = _Client(), asyncio.Event(), list[Exception]()
 
         async def on_error(error: Exception) -> None:
             causes[:] = [error]
@@ -93,6 +105,10 @@ class Link:
                     skip_subject_validation=True,
                 )
                 await client.subscribe(self._inbox + "*", cb=self._on_reply)
+                # Brings the account's limits, and the refusal of a user that could never hear a reply.
+                await client.flush()
+                if causes:
+                    raise causes[0]
                 self._subscriptions = {
                     subject: await client.subscribe(subject, cb=handler)
                     for subject, handler in list(self._handlers.items())
@@ -102,7 +118,7 @@ class Link:
         except _BROKEN as error:
             await _discard(client)
             cause = causes[0] if causes and isinstance(error, nats.errors.NoServersError) else error
-            raise Unavailable(str(cause) or "no answer") from error
+            raise explain(cause, self.options) from error
         self.client, self._lost, self.connected = client, lost, True
         self.generation += 1
 
@@ -129,11 +145,16 @@ class Link:
                     await self._lost.wait()
 
     async def _redial(self) -> None:
+        told = False
         while not self.connected:
-            with suppress(Unavailable):
+            try:
                 await self.connect()
                 log.info("connected to NATS again")
                 return
+            except Unavailable as error:
+                if isinstance(error, Denied) and not told:
+                    log.error("cannot connect to NATS again: %s", error)
+                    told = True
             await anyio.sleep(_REDIAL_SECONDS * random.uniform(1, 2))
 
     async def _enforce_deadlines(self) -> None:
@@ -156,7 +177,9 @@ class Link:
             return
         log.warning("NATS refused an operation: %s", complaint)
         for future, _, subject in self._pending.values():
-            if f'"{subject}"'.lower() in complaint.lower() and not future.done():
+            # A server names the subject without its own JetStream domain.
+            names = (subject, subject.replace(f"$JS.{self.options.domain}.API.", "$JS.API."))
+            if any(f'"{name}"'.lower() in complaint.lower() for name in names) and not future.done():
                 future.set_exception(Denied(f"the NATS user may not publish to {subject}"))
 
     async def _on_reply(self, msg: Msg) -> None:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from bridge.credentials import from_creds_file, from_nkey_file
+
 
 @dataclass(frozen=True)
 class NatsOptions:
@@ -29,16 +31,20 @@ class NatsOptions:
             user, password = unquote(parts.username or ""), unquote(parts.password)
         elif parts.username:
             token = unquote(parts.username)
-        return {
+        arguments = {
             "servers": [without_credentials(url)],
             "user": user,
             "password": password,
             "token": token,
-            "user_credentials": self.creds_file and str(self.creds_file),
-            "nkeys_seed_str": self.nkey_file and self.nkey_file.read_text().strip(),
             "tls": self.tls,
             "tls_handshake_first": self.tls_first,
         }
+        # One tls:// URL holds for the whole list, so that a failover cannot end in plaintext.
+        if any(urlsplit(other).scheme == "tls" for other in self.urls):
+            arguments["servers"] = [without_credentials(parts._replace(scheme="tls").geturl())]
+        if self.creds_file:
+            return arguments | from_creds_file(self.creds_file)
+        return arguments | from_nkey_file(self.nkey_file) if self.nkey_file else arguments
 
 
 def without_credentials(url: str) -> str:
