@@ -16,9 +16,8 @@ def nats_service(dispatcher: Dispatcher) -> MicroService:
             headers["Content-Type"] = response.content_type
         if response.retry_after:
             headers["Retry-After"] = str(response.retry_after)
-        if response.status != HTTPStatus.OK:
-            headers["Nats-Service-Error-Code"] = str(response.status)
-            headers["Nats-Service-Error"] = HTTPStatus(response.status).phrase
-        return Answer(response.body, headers)
+        refused = response.status != HTTPStatus.OK
+        error = (response.status, HTTPStatus(response.status).phrase) if refused else None
+        return Answer(response.body, headers, error)
 
     return MicroService(dispatcher.services.store.link, "didcomm", version("didcomm-nats-mediator"), answer)
