@@ -1,28 +1,40 @@
 """Making the streams, and keeping their limits in step with the settings without destroying mail."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from bridge import records
-from bridge.connection import Link, NoResponders
-from bridge.errors import Conflict, Denied, Rejected, SetupError, Unreadable
+from bridge.connection import Link
+from bridge.errors import Conflict, Denied, Rejected, SetupError, Unavailable, Unreadable
 from bridge.limits import Limits
 from bridge.names import SHARDS, Names
 from bridge.records import StoreKeys
+from bridge.requirements import (
+    check_batch_size,
+    check_consumer_count,
+    check_payload,
+    check_version,
+    in_cluster,
+    jetstream,
+)
 from bridge.streams import STREAM_NOT_FOUND, Stream, call
-from bridge.versions import objection, parse_version
 
 FORMAT = 1
 JOURNAL_BYTES = 64 * 1024 * 1024
 WEBHOOK_BYTES = 32 * 1024 * 1024
+# As `max_msg_size`, it lets no message in.
+CLOSED = 1
 _RETENTION_KEY = "mediator.retention_seconds"
 _NAME_IN_USE = 10058
 _NOT_CLUSTERED = 10074
 _NO_STORAGE = 10047
 _NO_PEERS = 10005
+_NO_TIER = 10120
+_STREAM_TOO_LARGE = 10122
 
 Config = dict[str, Any]
 
@@ -43,7 +55,16 @@ _FIXED = (
     "max_msgs_per_subject",
     "max_age",
 )
-_FORBIDDEN = ("sealed", "deny_delete", "deny_purge", "no_ack", "mirror", "sources", "subject_transform")
+_FORBIDDEN = (
+    "sealed",
+    "deny_delete",
+    "deny_purge",
+    "no_ack",
+    "mirror",
+    "sources",
+    "subject_transform",
+    "consumer_limits",
+)
 
 
 class Manifest(msgspec.Struct):
@@ -127,11 +148,8 @@ def wanted_streams(names: Names, limits: Limits) -> list[Wanted]:
 
 async def current_config(link: Link, name: str) -> Config | None:
     try:
-        return await Stream(link, name).config()
-    except NoResponders as error:
-        raise SetupError(
-            "JetStream does not answer. Enable it for this account, or check NATS_DOMAIN."
-        ) from error
+        config: Config = (await jetstream(link, f"STREAM.INFO.{name}"))["config"]
+        return config
     except Rejected as error:
         if error.code == STREAM_NOT_FOUND:
             return None
@@ -154,7 +172,7 @@ async def read_manifest(link: Link) -> Manifest | None:
     return manifest
 
 
-async def _write(link: Link, verb: str, config: Config) -> None:
+async def write_stream(link: Link, verb: str, config: Config) -> None:
     try:
         await call(link, f"STREAM.{verb}.{config['name']}", config)
     except Denied as error:
@@ -163,14 +181,16 @@ async def _write(link: Link, verb: str, config: Config) -> None:
             "Have an administrator run `mediator provision` with these settings."
         ) from error
     except Rejected as error:
-        if error.code == _NO_STORAGE or "insufficient storage" in error.description:
+        if error.code in (_NO_STORAGE, _STREAM_TOO_LARGE) or "insufficient storage" in error.description:
             raise SetupError(
-                f"JetStream cannot reserve {config['max_bytes']} bytes for {config['name']}. "
-                "Lower STORE_MAX_BYTES, or give the server or the account more storage."
+                f"JetStream cannot reserve {config['max_bytes']} bytes for {config['name']}: {error.description}. "
+                "Give the server or the account more storage, or lower STORE_MAX_BYTES, REGISTRY_MAX_BYTES or "
+                "EVENTS_MAX_BYTES and run `mediator provision`."
             ) from error
-        if error.code == _NO_PEERS:
+        if error.code in (_NO_PEERS, _NOT_CLUSTERED, _NO_TIER):
             raise Rejected(
-                error.code, f"{error.description}; NATS_REPLICAS sets how many are needed"
+                error.code,
+                f"{error.description}; NATS_REPLICAS sets how many are needed, now {config['num_replicas']}",
             ) from error
         if error.code != _NAME_IN_USE:  # Another node was first.
             raise
@@ -178,30 +198,25 @@ async def _write(link: Link, verb: str, config: Config) -> None:
 
 async def _replicas(link: Link) -> int:
     """Makes the first stream if need be, and so learns whether this is a cluster."""
-    config = _state_stream(link.names).config
+    config, asked = _state_stream(link.names).config, link.options.replicas
     if await current_config(link, config["name"]) is None:
         try:
-            await _write(link, "CREATE", config | {"num_replicas": link.options.replicas or 3})
+            await write_stream(link, "CREATE", config | {"num_replicas": asked or 3})
         except Rejected as error:
-            if error.code != _NOT_CLUSTERED:
+            single = error.code == _NOT_CLUSTERED or (error.code == _NO_TIER and not in_cluster(link))
+            if asked or not single:
                 raise
-            if link.options.replicas:
-                raise SetupError(
-                    "NATS_REPLICAS is above 1, but the server is not part of a cluster."
-                ) from error
-            await _write(link, "CREATE", config | {"num_replicas": 1})
+            await write_stream(link, "CREATE", config | {"num_replicas": 1})
+        else:
+            try:
+                check_version(link, replicated=asked != 1)
+            except SetupError:
+                # Left behind, it would fix the number of replicas of a store that was never made.
+                with suppress(Unavailable):
+                    await call(link, f"STREAM.DELETE.{config['name']}")
+                raise
     existing: int = (await Stream(link, config["name"]).config())["num_replicas"]
-    return max(existing, link.options.replicas or 1)
-
-
-def check_server(link: Link, limits: Limits, *, replicated: bool) -> None:
-    if reason := objection(parse_version(str(link.client.connected_server_version)), replicated=replicated):
-        raise SetupError(reason)
-    if link.client.max_payload < max(limits.record_bytes, 512 * 1024):
-        raise SetupError(
-            f"The server's max_payload is {link.client.max_payload} bytes, but records can be as large as "
-            f"{max(limits.record_bytes, 512 * 1024)}. Raise max_payload, or lower ENVELOPE_MAX_BYTES."
-        )
+    return max(existing, asked or 1)
 
 
 def check_stream(wanted: Wanted, current: Config) -> None:
@@ -248,12 +263,36 @@ async def check_keys(link: Link, keys: StoreKeys) -> Manifest | None:
     return manifest
 
 
+async def lost_streams(link: Link, limits: Limits) -> list[str]:
+    """The streams that are missing from a store which has been in use."""
+    if not await _has_been_used(link):
+        return []
+    names = [wanted.config["name"] for wanted in wanted_streams(link.names, limits)]
+    return [name for name in names if await current_config(link, name) is None]
+
+
+async def _has_been_used(link: Link) -> bool:
+    # Neither record is written before every stream has been made.
+    for role, subject in (("STATE", "state.books"), ("REGISTRY", "registry.>")):
+        stream = Stream(link, link.names.stream(role))
+        if await current_config(link, stream.name) and await stream.next(link.names.subject(subject), 1):
+            return True
+    return False
+
+
 async def provision(
-    link: Link, keys: StoreKeys, limits: Limits, *, tighten: bool = False
+    link: Link, keys: StoreKeys, limits: Limits, *, tighten: bool = False, replace_lost: bool = False
 ) -> tuple[Manifest, int]:
     """Makes what is missing and raises limits. Returns the manifest and the number of replicas."""
-    check_server(link, limits, replicated=False)
+    check_version(link, replicated=False)
+    check_payload(link, limits)
     manifest = await check_keys(link, keys)
+    if not replace_lost and (lost := await lost_streams(link, limits)):
+        # Worth waiting for: a restore may be under way, or a server still loading.
+        raise Rejected(
+            STREAM_NOT_FOUND,
+            f"the store has lost {', '.join(lost)}. Restore it, or run `mediator provision` to go on without",
+        )
     if (lowered := await tightenings(link, limits)) and not tighten:
         settings = ", ".join(sorted({tightening.setting for tightening in lowered}))
         raise SetupError(
@@ -261,11 +300,16 @@ async def provision(
             "Run `mediator provision` to see what would go and to apply it, or restore the setting."
         )
     replicas = await _replicas(link)
-    check_server(link, limits, replicated=replicas > 1)
+    check_version(link, replicated=replicas > 1)
+    await check_consumer_count(link, replicas)
     manifest = manifest or await _claim(link, keys)
-    for wanted in wanted_streams(link.names, limits):
-        replicas = max(replicas, await _ensure(link, wanted, replicas, tighten=tighten))
-    return manifest, replicas
+    # Lower limits go first, since the others may need the storage that they release.
+    shrinking = {tightening.stream for tightening in lowered}
+    streams = sorted(wanted_streams(link.names, limits), key=lambda one: one.config["name"] not in shrinking)
+    most = max([await _ensure(link, wanted, replicas, tighten=tighten) for wanted in streams])
+    check_version(link, replicated=most > 1)
+    await check_batch_size(link)
+    return manifest, most
 
 
 async def _claim(link: Link, keys: StoreKeys) -> Manifest:
@@ -283,7 +327,7 @@ async def _claim(link: Link, keys: StoreKeys) -> Manifest:
 async def _ensure(link: Link, wanted: Wanted, replicas: int, *, tighten: bool) -> int:
     name = wanted.config["name"]
     if (current := await current_config(link, name)) is None:
-        await _write(link, "CREATE", wanted.config | {"num_replicas": replicas})
+        await write_stream(link, "CREATE", wanted.config | {"num_replicas": replicas})
         current = await Stream(link, name).config()
     if _tighter(wanted, current) and not tighten:
         raise Conflict("another node set other limits meanwhile")
@@ -296,5 +340,5 @@ async def _ensure(link: Link, wanted: Wanted, replicas: int, *, tighten: bool) -
     if current["num_replicas"] < replicas:
         changes["num_replicas"] = replicas
     if changes:
-        await _write(link, "UPDATE", current | changes)
+        await write_stream(link, "UPDATE", current | changes)
     return int((current | changes)["num_replicas"])

@@ -12,6 +12,11 @@ from mediator.keyfile import Keys, create_keys, load_keys
 from mediator.settings import MIB, Settings
 
 
+def payload_for_replies(settings: Settings) -> int:
+    """The `max_payload` that carries the largest delivery as a reply over NATS."""
+    return max(settings.envelope_max_bytes + MIB // 4, MIB)
+
+
 @asynccontextmanager
 async def embedded_server(settings: Settings, *, join: bool = False) -> AsyncIterator[str | None]:
     """Gives the embedded server's URL, or None when `NATS_URL` is set. With `join`, a running one will do."""
@@ -21,8 +26,7 @@ async def embedded_server(settings: Settings, *, join: bool = False) -> AsyncIte
     server = EmbeddedServer(settings.data_dir / "nats")
     async with AsyncExitStack() as stack:
         try:
-            # Large enough to carry the largest delivery as a reply over NATS.
-            url = await stack.enter_async_context(server.running(settings.envelope_max_bytes + MIB // 4))
+            url = await stack.enter_async_context(server.running(payload_for_replies(settings)))
         except InUse:
             if not join:
                 raise
@@ -46,7 +50,11 @@ async def keys_for(settings: Settings, link: Link) -> Keys:
     return load_keys(path)
 
 
-async def open_store(settings: Settings, link: Link, keys: Keys, *, tighten: bool = False) -> Store:
+async def open_store(
+    settings: Settings, link: Link, keys: Keys, *, tighten: bool = False, replace_lost: bool = False
+) -> Store:
     limits = settings.limits
-    manifest, replicas = await patiently(lambda: provision(link, keys.store, limits, tighten=tighten))
+    manifest, replicas = await patiently(
+        lambda: provision(link, keys.store, limits, tighten=tighten, replace_lost=replace_lost)
+    )
     return Store(link, keys.store, limits, manifest, replicas)

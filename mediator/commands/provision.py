@@ -1,56 +1,96 @@
 """`mediator provision`."""
 
-from typing import Annotated
+import re
+from collections.abc import Awaitable, Callable
+from enum import StrEnum
+from typing import Annotated, TypeVar
 
 import typer
 import uvloop
-from anyio import to_thread
 
 from bridge.connection import Link
 from bridge.errors import SetupError
-from bridge.provisioning import check_keys, tightenings
-from bridge.store import Store, connected, patiently
-from bridge.tightening import Excess, check_registry_fits, excess, purge_excess
+from bridge.names import Names
+from bridge.permissions import as_configuration, for_agent, for_node, for_reader
+from bridge.store import connected
+from bridge.tightening import Excess
 from mediator.commands.formats import size
-from mediator.keyfile import Keys
-from mediator.opening import embedded_server, keys_for, open_store
+from mediator.opening import embedded_server
+from mediator.planning import Plan, apply_plan, make_plan
 from mediator.settings import Settings, load_settings
 from mediator.telemetry.logs import configure_logging
+
+T = TypeVar("T")
+
+
+class Role(StrEnum):
+    NODE = "node"
+    AGENT = "agent"
+    READER = "reader"
 
 
 def provision(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before removing.")] = False,
+    permissions: Annotated[
+        bool, typer.Option("--permissions", help="Only print the least NATS permissions, as configuration.")
+    ] = False,
+    role: Annotated[
+        Role | None,
+        typer.Option(help="Whose permissions: a node (default), an agent, or a reader of events."),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="Names that agent's or reader's inbox and consumer.")
+    ] = None,
 ) -> None:
     """Make the streams and set their limits. Shows what a tighter limit would remove, and asks first."""
     settings = load_settings()
-    configure_logging(settings.log_level)
-    uvloop.run(_provision(settings, yes))
+    if permissions:
+        print(_permissions(settings, role or Role.NODE, name))
+    elif role or name:
+        raise SetupError("--role and --name go with --permissions.")
+    else:
+        configure_logging(settings.log_level)
+        _make_or_change(settings, yes)
 
 
-async def _provision(settings: Settings, yes: bool) -> None:
-    async with embedded_server(settings, join=True) as url, connected(settings.nats_options(url)) as link:
-        keys = await keys_for(settings, link)
-        lowered = await _agree_to_tighten(settings, link, keys, yes)
-        store = await open_store(settings, link, keys, tighten=lowered)
-        print(f"The streams {settings.nats_prefix}_* match the settings. Replicas: {store.replicas}.")
+def _permissions(settings: Settings, role: Role, name: str | None) -> str:
+    names, domain, name = Names(settings.nats_prefix), settings.nats_domain, name or role
+    if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+        raise SetupError("--name may hold letters, digits, _ and - only.")
+    by_role = {
+        Role.NODE: for_node(names, domain),
+        Role.AGENT: for_agent(names, name),
+        Role.READER: for_reader(names, name, domain),
+    }
+    return as_configuration(by_role[role])
 
 
-async def _agree_to_tighten(settings: Settings, link: Link, keys: Keys, yes: bool) -> bool:
-    manifest = await patiently(lambda: check_keys(link, keys.store))
-    names = sorted({found.setting for found in await patiently(lambda: tightenings(link, settings.limits))})
-    if not names or manifest is None:
-        return bool(names)
-    store = Store(link, keys.store, settings.limits, manifest, replicas=1)
-    print(f"Lower than now: {', '.join(names)}.")
-    if "REGISTRY_MAX_BYTES" in names:
-        await check_registry_fits(store)
-    shown = await excess(store)
-    print(_describe(shown, names))
-    if not yes and not await to_thread.run_sync(_confirmed):
-        raise SetupError("Nothing was changed. Confirm, or pass --yes, to apply the limits.")
-    async with store.running():
-        await purge_excess(store, shown)
-    return True
+def _make_or_change(settings: Settings, yes: bool) -> None:
+    async def connected_for(step: Callable[[Link], Awaitable[T]]) -> T:
+        async with embedded_server(settings, join=True) as url, connected(settings.nats_options(url)) as link:
+            return await step(link)
+
+    async def plan_and_apply(link: Link) -> Plan | None:
+        plan = await make_plan(settings, link)
+        if plan.needs_consent:
+            print(_describe(plan))
+            if not yes:
+                return plan
+        await _apply(settings, link, plan, None)
+        return None
+
+    # Asked between two connections, so that the question holds no lock and Ctrl-C simply works.
+    if plan := uvloop.run(connected_for(plan_and_apply)):
+        if not _confirmed():
+            raise SetupError("Nothing was changed. Confirm, or pass --yes, to go ahead.")
+        uvloop.run(connected_for(lambda link: _apply(settings, link, plan, plan.excess)))
+
+
+async def _apply(settings: Settings, link: Link, plan: Plan, agreed: Excess | None) -> None:
+    removed, replicas = await apply_plan(settings, link, plan, agreed)
+    if plan.lowered:
+        print(f"Removed {removed} messages.")
+    print(f"The streams {settings.nats_prefix}_* match the settings. Replicas: {replicas}.")
 
 
 def _confirmed() -> bool:
@@ -60,7 +100,16 @@ def _confirmed() -> bool:
         return False
 
 
-def _describe(found: Excess, names: list[str]) -> str:
+def _describe(plan: Plan) -> str:
+    lines = [f"The store has lost {', '.join(plan.lost)}. Would make each anew, empty."] if plan.lost else []
+    if plan.lowered:
+        lines += [f"Lower than now: {', '.join(plan.lowered)}.", *_removals(plan.excess)]
+    if any(name.startswith("EVENTS_") for name in plan.lowered):
+        lines.append("Events beyond the new limits would be dropped from the delivery log.")
+    return "\n".join(lines)
+
+
+def _removals(found: Excess) -> list[str]:
     groups = {
         "older than RETENTION_DAYS": found.too_old,
         "the oldest of mailboxes over MAILBOX_MAX_MESSAGES": found.over_count,
@@ -74,6 +123,4 @@ def _describe(found: Excess, names: list[str]) -> str:
     ] or ["No mail would be removed now."]
     if found.shortened:
         lines.append(f"{found.shortened} more messages would expire sooner than they were going to.")
-    if any(name.startswith("EVENTS_") for name in names):
-        lines.append("Events beyond the new limits would be dropped from the delivery log.")
-    return "\n".join(lines)
+    return lines

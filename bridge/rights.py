@@ -1,0 +1,54 @@
+"""What the connected user may do, as the server tells it."""
+
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+
+from bridge.connection import Link
+from bridge.permissions import USER_INFO, for_node
+
+
+def covers(pattern: str, subject: str) -> bool:
+    """Whether every subject that `subject` matches is matched by `pattern` too."""
+    for ours, theirs in zip_longest(pattern.split("."), subject.split(".")):
+        if ours == ">" and theirs:
+            return True
+        if not (ours and theirs) or theirs == ">" or ours not in ("*", theirs):
+            return False
+    return True
+
+
+def overlaps(one: str, other: str) -> bool:
+    for tokens in zip_longest(one.split("."), other.split(".")):
+        if None in tokens:
+            return False
+        if ">" in tokens:
+            return True
+        if "*" not in tokens and tokens[0] != tokens[1]:
+            return False
+    return True
+
+
+def _allows(rule: dict[str, Any] | None, subject: str) -> bool:
+    # A rule for subscribing may name a queue group after the subject.
+    allow, deny = ([entry.split()[0] for entry in (rule or {}).get(key) or ()] for key in ("allow", "deny"))
+    allowed = not allow or any(covers(pattern, subject) for pattern in allow)
+    return allowed and not any(overlaps(pattern, subject) for pattern in deny)
+
+
+async def missing_permissions(link: Link) -> list[str]:
+    """What a node needs and this user lacks."""
+    answer = msgspec.json.decode((await link.request(USER_INFO)).data)
+    granted = answer["data"].get("permissions") or {}
+    publish, subscribe = granted.get("publish"), granted.get("subscribe")
+    needed, root = for_node(link.names), f"$JS.{link.options.domain}.API."
+    missing = [
+        f"publish {subject}"
+        for subject in needed.publish
+        if not (_allows(publish, subject) or _allows(publish, subject.replace("$JS.API.", root)))
+    ]
+    missing += [f"subscribe {subject}" for subject in needed.subscribe if not _allows(subscribe, subject)]
+    if not (granted.get("responses") or _allows(publish, "_INBOX.>")):
+        missing.append("allow_responses")
+    return missing

@@ -1,0 +1,75 @@
+"""Checks of the NATS server and of the user that signs in to it."""
+
+import aiohttp
+
+from bridge.connection import Link
+from bridge.errors import SetupError, Unavailable
+from bridge.permissions import USER_INFO
+from bridge.requirements import check_payload, check_version, server_version
+from bridge.rights import missing_permissions
+from mediator.commands.formats import size
+from mediator.doctor.fetching import get_json
+from mediator.doctor.findings import Finding, refusal
+from mediator.opening import payload_for_replies
+from mediator.settings import Settings
+
+_GRANT = "Give the user what `mediator provision --permissions` prints."
+_SHOWN = 4
+
+
+def version(link: Link, replicas: int) -> Finding:
+    try:
+        check_version(link, replicated=replicas > 1)
+    except SetupError as error:
+        return refusal("version", error, "Upgrade nats-server.")
+    return Finding("version", "ok", f"nats-server {'.'.join(map(str, server_version(link)))}.")
+
+
+async def permissions(link: Link) -> Finding:
+    try:
+        missing = await missing_permissions(link)
+    except Unavailable:
+        return Finding(
+            "permissions", "unknown", f"The server does not answer {USER_INFO} for this user.", _GRANT
+        )
+    if not missing:
+        return Finding("permissions", "ok", "The user has all that a node needs.")
+    more = f", and {len(missing) - _SHOWN} more" if len(missing) > _SHOWN else ""
+    return Finding("permissions", "failure", f"The user lacks: {', '.join(missing[:_SHOWN])}{more}.", _GRANT)
+
+
+def payload(link: Link, settings: Settings) -> Finding:
+    try:
+        check_payload(link, settings.limits)
+    except SetupError as error:
+        return refusal("max_payload", error, "Raise max_payload.")
+    allowed, wanted = link.client.max_payload, payload_for_replies(settings)
+    if allowed < wanted:
+        return Finding(
+            "max_payload",
+            "warning",
+            f"{size(allowed)} stores every message, but the NATS transport cannot deliver the largest.",
+            f"If agents collect mail over NATS, raise max_payload to {wanted}.",
+        )
+    return Finding("max_payload", "ok", f"{size(allowed)}.")
+
+
+async def fsync(settings: Settings, monitor: str | None) -> Finding:
+    if not settings.nats_url:
+        return Finding("fsync", "ok", "The embedded server syncs every write.")
+    fix = "Pass --monitor with the server's monitoring URL, such as http://127.0.0.1:8222."
+    if monitor is None:
+        return Finding("fsync", "unknown", "A client cannot see whether the server syncs every write.", fix)
+    try:
+        config = (await get_json(monitor.rstrip("/").removesuffix("/varz") + "/varz"))["jetstream"]["config"]
+        always, seconds = config.get("sync_always"), config["sync_interval"] / 1e9
+    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError):
+        return Finding("fsync", "unknown", "The monitoring URL does not show JetStream's settings.", fix)
+    if always:
+        return Finding("fsync", "ok", "The server syncs every write.")
+    return Finding(
+        "fsync",
+        "warning",
+        f"The server syncs every {seconds:g} s, and a power failure can lose mail accepted since.",
+        "Set `sync_interval: always` in the jetstream block of every server.",
+    )
