@@ -43,11 +43,12 @@ class Relay:
         )
         while True:
             job = await self._batches.next()
-            if job.subject.partition(".events.")[2] in self._kinds:
-                events = decode_batch(job.data)
-                for start in range(0, len(events), _EVENTS_AT_ONCE):
-                    await self._queue_all(job, events[start : start + _EVENTS_AT_ONCE])
-            await job.finish()
+            async with job.returned_if_cancelled():
+                if job.subject.partition(".events.")[2] in self._kinds:
+                    events = decode_batch(job.data)
+                    for start in range(0, len(events), _EVENTS_AT_ONCE):
+                        await self._queue_all(job, events[start : start + _EVENTS_AT_ONCE])
+                await job.finish()
             # Should the consumer be lost, the next one must not go back to this node's start.
             self._since = time.monotonic()
 

@@ -1,6 +1,7 @@
 """Posting events to the operator's receiver, with Standard Webhooks signatures."""
 
 import logging
+import math
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -85,6 +86,7 @@ class _Dispatcher:
         self._slots = anyio.Semaphore(POSTS_AT_ONCE)
         self._under_way: set[anyio.CancelScope] = set()
         self._failing = False
+        self._stops_at = math.inf
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -102,23 +104,23 @@ class _Dispatcher:
             try:
                 await _persist(take_jobs)
             finally:
+                self._stops_at = anyio.current_time() + _STOP_SECONDS
                 for scope in self._under_way:
-                    scope.deadline = anyio.current_time() + _STOP_SECONDS
+                    scope.deadline = self._stops_at
 
     async def _see_through(self, job: Job) -> None:
         # Shielded, since a post that is cut short by a stop has to be made again.
-        with anyio.CancelScope(shield=True, deadline=anyio.current_time() + CLAIM_SECONDS) as scope:
+        deadline = min(anyio.current_time() + CLAIM_SECONDS, self._stops_at)
+        with anyio.CancelScope(shield=True, deadline=deadline) as scope:
             self._under_way.add(scope)
             try:
-                await self._attempt(job)
+                async with job.returned_if_cancelled():
+                    await self._attempt(job)
             except Exception as error:
                 _report(error)
             finally:
                 self._under_way.remove(scope)
                 self._slots.release()
-        if scope.cancelled_caught:
-            with anyio.move_on_after(_STOP_SECONDS, shield=True):
-                await job.put_off(0)
 
     async def _attempt(self, job: Job) -> None:
         event = msgspec.json.decode(job.data, type=Event)

@@ -1,0 +1,153 @@
+import asyncio
+import threading
+from contextlib import closing
+
+import pytest
+from receivers import SECRET, HttpReceiver
+from standardwebhooks.webhooks import Webhook
+
+from bridge.errors import SetupError
+from bridge.options import NatsOptions
+from bridge.store import connected
+from bridge.webhook_queue import WebhookQueue
+from mediator.operator.webhooks import LONGEST_PAUSE_SECONDS, retry_pauses
+from mediator.settings import load_settings
+from support.agent import Agent
+from support.jetstream import events
+from support.waiting import eventually
+
+
+@pytest.fixture
+def receiver(cleanup):
+    return lambda *args, **options: cleanup.enter_context(closing(HttpReceiver(*args, **options)))
+
+
+def ask(node, question):
+    async def run():
+        async with connected(NatsOptions((node.nats_url,), "mediator")) as link:
+            return await question(WebhookQueue(link))
+
+    return asyncio.run(run())
+
+
+def attempts(node, **options):
+    return ask(node, lambda queue: queue.attempts(None, 100, **options))
+
+
+def pending(node):
+    return ask(node, WebhookQueue.backlog).pending
+
+
+def ids(found):
+    return sorted(event["id"] for event in found)
+
+
+def test_by_default_failures_and_waiting_mail_are_posted_signed_and_history_is_not(start_mediator, receiver):
+    node, hook = start_mediator(), receiver()
+    assert Agent(node).forward("did:example:nobody", "lost").status == 404
+    eventually(lambda: events(node.nats_url, "delivery.failed"))
+    history = ids(events(node.nats_url))
+
+    agent = Agent.enrolled(node.restart(**hook.settings))
+    agent.receive_mail("one")
+    assert agent.forward("did:example:nobody", "lost").status == 404
+    eventually(lambda: len(hook.posts) >= 2 and not pending(node))
+
+    assert sorted(post.event["type"] for post in hook.posts) == [
+        "mediator.delivery.failed.v1",
+        "mediator.delivery.waiting.v1",
+    ]
+    for post in hook.posts:
+        event = Webhook(SECRET).verify(post.body, post.headers)
+        assert event in events(node.nats_url) and event["id"] not in history
+        assert post.headers["webhook-id"] == event["id"]
+        assert post.headers["content-type"] == "application/cloudevents+json"
+
+
+def test_nodes_post_every_event_of_a_new_store_once_between_them(start_nodes, nats_server, receiver):
+    hook = receiver()
+    nodes = start_nodes(2, nats_server.url, WEBHOOK_EVENTS="*", **hook.settings)
+    for number in range(10):
+        agent = Agent.enrolled(nodes[number % 2])
+        agent.receive_mail("a", "b", "c")
+        agent.drain()
+    eventually(lambda: len(events(nats_server.url, "delivery.acknowledged")) == 30)
+    eventually(lambda: ids(hook.taken()) == ids(events(nats_server.url)) and not pending(nodes[0]))
+    assert len(hook.posts) == len(events(nats_server.url)) >= 100
+
+
+def test_an_event_that_fails_holds_up_no_other_and_can_be_replayed(start_mediator, receiver):
+    hook = receiver(lambda post: 307 if "failed" in post.event["type"] else 200)
+    node = start_mediator(WEBHOOK_RETRY_SECONDS=2, **hook.settings)
+    agent = Agent.enrolled(node)
+    agent.forward("did:example:nobody", "lost")
+    eventually(lambda: hook.posts)
+    agent.receive_mail("one")
+
+    (failure,) = eventually(lambda: attempts(node, failed_only=True))
+    assert [post.event["type"] for post in hook.posts if post.status == 200] == [
+        "mediator.delivery.waiting.v1"
+    ]
+    assert (failure.attempt, failure.status, failure.error) == (3, 307, "redirects are not followed")
+    assert {post.path for post in hook.posts} == {"/hook"}
+    own = [attempt for attempt in attempts(node) if attempt.event_id == failure.event_id]
+    assert [attempt.outcome for attempt in own] == ["failed", "retrying", "retrying"]
+    assert not ask(node, lambda queue: queue.replay(own[-1].position))
+
+    hook.answer = lambda post: 200
+    for _ in range(2):
+        assert ask(node, lambda queue: queue.replay(failure.position))
+    eventually(lambda: failure.event_id in ids(hook.taken()) and not pending(node))
+    assert ids(hook.taken()).count(failure.event_id) == 1
+    assert [attempt.replayed for attempt in attempts(node, failed_only=True)] == [True]
+
+
+def test_events_outlast_a_dead_receiver_and_a_restart_and_the_url_stays_out_of_the_log(
+    start_mediator, receiver
+):
+    hook = receiver(listening=False)
+    node = start_mediator(**hook.settings | {"WEBHOOK_URL": f"{hook.url}/t0ken", "LOG_LEVEL": "debug"})
+    for _ in range(3):
+        Agent.enrolled(node).receive_mail("one")
+    eventually(lambda: len({attempt.event_id for attempt in attempts(node)}) == 3)
+    assert {attempt.error for attempt in attempts(node)} == {"could not connect"}
+    backlog = ask(node, WebhookQueue.backlog)
+    assert backlog.pending == 3 and backlog.oldest_seconds > 0
+
+    assert node.stop() == 0
+    hook.start()
+    node.start()
+    eventually(lambda: not pending(node), 60)
+    assert ids(hook.taken()) == ids(events(node.nats_url, "delivery.waiting"))
+    assert "a webhook failed: could not connect" in node.log
+    assert "t0ken" not in node.log and f":{hook.port}" not in node.log
+
+
+def test_a_receiver_that_hangs_holds_up_neither_mail_nor_a_stop(start_mediator, receiver, cleanup):
+    released = threading.Event()
+    hook = receiver(lambda post: released.wait(120) and 200)
+    cleanup.callback(released.set)
+    node = start_mediator(**hook.settings)
+    agent = Agent.enrolled(node)
+    agent.receive_mail("one")
+    (first,) = eventually(lambda: list(hook.posts))
+    assert agent.drain() == ["one"]
+    assert node.stop() == 0
+    assert first.status == 0
+
+    released.set()
+    node.start()
+    eventually(lambda: not pending(node), 60)
+    assert [post.event for post in hook.posts] == [first.event] * 2
+
+
+def test_retries_begin_soon_and_last_as_long_as_asked():
+    pauses = retry_pauses(86_400)
+    assert pauses[0] <= 1 and max(pauses) == LONGEST_PAUSE_SECONDS and sum(pauses) == 86_400
+    assert retry_pauses(0) == []
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "whsec_", "whsec_" + "ab-_" * 8, "whsec_" + "a" * 33])
+def test_a_secret_that_is_short_or_not_base64_is_refused_by_name(secret):
+    with pytest.raises(SetupError, match=r"^WEBHOOK_SECRET: expected"):
+        load_settings(webhook_url="http://127.0.0.1:1", webhook_secret=secret)
