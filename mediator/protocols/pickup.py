@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Annotated, Any
 
+import anyio
 import msgspec
 
 from bridge.errors import Unavailable
@@ -157,10 +158,11 @@ async def _pushes(
 
 async def _still_owns(request: Request, owner: Recipient) -> bool:
     """A socket can outlast a block, a removal or a rotation."""
-    with suppress(Unavailable):
-        account = await request.services.store.registry.account(owner.mailbox)
-        return account is not None and account.owner == owner.address and not account.blocked
-    return False
+    while True:
+        with suppress(Unavailable):
+            account = await request.services.store.registry.account(owner.mailbox)
+            return account is not None and account.owner == owner.address and not account.blocked
+        await anyio.sleep(1)  # Some wallets never reconnect, so an outage must not close their socket.
 
 
 HANDLERS: dict[str, Handler] = {
