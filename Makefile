@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 3
 
-.PHONY: run demo test test-all lint lock
+.PHONY: run demo test test-all lint docs bench faults lock
 
 run: $(VENV)/.run
 	@exec $(BIN)/mediator serve
@@ -13,6 +13,17 @@ demo: $(VENV)/.run
 
 test: $(VENV)/.dev
 	$(PYTEST) -m "not interop and not browser" $(ARGS)
+
+# Also the real wallet libraries and the console in a browser. Needs Node.js 20 and Chromium.
+test-all: $(VENV)/.dev
+	$(MAKE) -C tests/interop
+	$(PYTEST) $(ARGS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m bench $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m mediator.settings_page > docs/settings.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
