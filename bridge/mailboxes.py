@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterable
 
+from bridge.concurrency import Locks
 from bridge.connection import Link
 from bridge.consumers import Consumer
 from bridge.errors import Rejected, Unreadable
@@ -27,6 +28,8 @@ class Mailboxes:
         self.shards = [Stream(link, link.names.mail_stream(shard)) for shard in range(SHARDS)]
         # NATS cuts off a client that has 64 MB waiting for it, so few bodies may be under way at once.
         self.reading_bodies = asyncio.Semaphore(16)
+        # One listing of a mailbox at a time bounds the consumers, and the work, that one account can cause.
+        self._listing = Locks()
 
     def stream(self, mailbox: str) -> Stream:
         return self.shards[shard_of(mailbox)]
@@ -61,6 +64,12 @@ class Mailboxes:
     async def listing(self, mailbox: str, count: int | None = None) -> list[Entry]:
         """Everything in the mailbox, oldest first. `count` saves asking for it again."""
         count = await self.count(mailbox) if count is None else count
+        if not count:
+            return []
+        async with self._listing[mailbox]:
+            return await self._list(mailbox, count)
+
+    async def _list(self, mailbox: str, count: int) -> list[Entry]:
         if count > _FEW and (entries := await self._headers(mailbox)):
             if not self.replicated:
                 return entries
@@ -68,7 +77,7 @@ class Mailboxes:
             entries += await self._walk(mailbox, entries[-1].seq)
             if len(entries) == await self.count(mailbox):
                 return entries
-        return await self._walk(mailbox, 0) if count else []
+        return await self._walk(mailbox, 0)
 
     async def _headers(self, mailbox: str) -> list[Entry]:
         try:

@@ -13,6 +13,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from websockets.frames import Close, Frame, Opcode
 
 from mediator.edge.addresses import client_key
+from mediator.edge.http import BODY_BUDGET_BYTES, SMALL_BYTES
 from mediator.edge.sockets import CLOSES
 
 HEAD_BYTES = 32 * 1024
@@ -32,6 +33,7 @@ class Gate:
 
     def __init__(self, limit: int, per_client: int, proxies: tuple[str, ...]) -> None:
         self.deadlines: dict[asyncio.Transport, float] = {}
+        self.unfinished_frame_bytes = 0
         self._limit = limit
         self._per_client = per_client
         self._proxies = [ip_network(proxy) for proxy in proxies]
@@ -111,12 +113,14 @@ class GatedSocket(WebSocketsSansIOProtocol):
     gate: ClassVar[Gate]
     too_large_report: ClassVar[Callable[[], bytes]]
     _given_up = False
+    _unfinished = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.gate.deadlines.pop(self.transport, None)  # Pings take over.
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._hold(0)
         self.gate.leave(self.transport)
         super().connection_lost(exc)
 
@@ -130,9 +134,33 @@ class GatedSocket(WebSocketsSansIOProtocol):
             cast(Any, {"type": "websocket.disconnect", "code": CLOSES[label][0], "label": label})
         )
 
+    def _hold(self, size: int) -> None:
+        self.gate.unfinished_frame_bytes += size - self._unfinished
+        self._unfinished = size
+
     def data_received(self, data: bytes) -> None:
-        if not self._given_up:
-            super().data_received(data)
+        if self._given_up:
+            return
+        self._hold(self._unfinished + len(data))
+        super().data_received(data)
+        if not self.frames:
+            self._hold(len(self.conn.reader.buffer))
+        if self._unfinished > SMALL_BYTES and self.gate.unfinished_frame_bytes > BODY_BUDGET_BYTES:
+            self._give_up("busy")
+
+    def _give_up(self, label: str, *last_words: Frame) -> None:
+        """What still arrives is dropped unread: closing on it would reset the last frames away."""
+        if self._given_up or self.transport.is_closing():
+            return
+        frames = *last_words, Frame(Opcode.CLOSE, Close(*CLOSES[label]).serialize())
+        self.transport.write(b"".join(frame.serialize(mask=False) for frame in frames))
+        self.transport.write_eof()
+        self._given_up = self.close_sent = True
+        self.frames.clear()
+        self.conn.reader.discard()
+        self._hold(0)
+        self.close_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+        self._tell_app(label)
 
     def handle_ping(self) -> None:
         # Pongs for a peer that does not read would pile up without end.
@@ -144,16 +172,7 @@ class GatedSocket(WebSocketsSansIOProtocol):
     def handle_parser_exception(self) -> None:
         if self.conn.close_sent is None or self.conn.close_sent.code != CLOSES["too_large"][0]:
             return super().handle_parser_exception()
-        # The frame was refused on its header. What still arrives is dropped unread, so the report is not reset away.
-        frames = (
-            Frame(Opcode.TEXT, type(self).too_large_report()),
-            Frame(Opcode.CLOSE, Close(*CLOSES["too_large"]).serialize()),
-        )
-        self.transport.write(b"".join(frame.serialize(mask=False) for frame in frames))
-        self.transport.write_eof()
-        self._given_up = self.close_sent = True
-        self.close_timer = self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
-        return self._tell_app("too_large")
+        return self._give_up("too_large", Frame(Opcode.TEXT, type(self).too_large_report()))
 
     def keepalive_timeout(self) -> None:
         self._tell_app("unresponsive")

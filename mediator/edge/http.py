@@ -9,7 +9,7 @@ from mediator.protocols.request import Peer
 
 # All bodies in memory together. Small ones are exempt, so that uploads cannot keep wallets from collecting.
 BODY_BUDGET_BYTES = 256 * 2**20
-_SMALL_BYTES = 64 * 1024
+SMALL_BYTES = 64 * 1024
 _CORS = [(b"access-control-allow-origin", b"*"), (b"access-control-expose-headers", b"retry-after")]
 
 
@@ -42,7 +42,7 @@ class Posts:
                 self._buffered += len(event["body"])
                 if size > self._limit:
                     return self._dispatcher.too_large()
-                if size > _SMALL_BYTES and self._buffered > BODY_BUDGET_BYTES:
+                if size > SMALL_BYTES and self._buffered > BODY_BUDGET_BYTES:
                     return self._dispatcher.refuse(problems.busy())
                 body += event["body"]
                 if not event["more_body"]:

@@ -29,6 +29,7 @@ CLOSES = {
     "unresponsive": (1011, "Pings went unanswered."),
     "shutdown": (1012, "This node is stopping. Connect again."),
     "over_limit": (1013, "This node has too many sockets. Try again later."),
+    "busy": (1013, "This node is receiving too many large frames. Try again later."),
 }
 
 

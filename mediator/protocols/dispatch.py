@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass
 
 import anyio
-import anyio.lowlevel
 
 from bridge.errors import StoreFull, Unavailable
 from mediator.didcomm.envelope import Opened, sign, unpack
@@ -22,7 +21,9 @@ log = logging.getLogger(__name__)
 DEADLINE_SECONDS = 12
 # Opening an envelope blocks the event loop for as long as it takes, so large ones take turns.
 _LARGE_BYTES = 64 * 1024
-_LARGE_AT_ONCE = 4
+_LARGE_AT_ONCE = 2
+# A turn ends by itself, so that an envelope which waits on a slow did:web holds up no other.
+_TURN_SECONDS = 0.1
 _MINOR_VERSION = re.compile(r"(?<=/\d\.)\d{1,3}(?=/[^/]*$)")
 
 
@@ -58,23 +59,39 @@ class Dispatcher:
     def __init__(self, services: Services) -> None:
         self.services = services
         self.in_flight = 0
+        self._by_client: dict[str | None, int] = {}
+        most = services.settings.max_requests
+        self._per_client = max(1, most // 2) if services.settings.rate_limit else most
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
 
     async def handle(self, envelope: bytes, peer: Peer) -> Response:
         settings = self.services.settings
         if len(envelope) > settings.envelope_max_bytes:
             return self.too_large()
-        if self.in_flight >= settings.max_requests:
+        client, held = peer.address, self._by_client.get(peer.address, 0)
+        if self.in_flight >= settings.max_requests or (client and held >= self._per_client):
             return self.refuse(problems.busy())
         self.in_flight += 1
+        self._by_client[client] = held + 1
         try:
             if len(envelope) < _LARGE_BYTES:
                 return await self._answer(envelope, peer)
-            async with self._large:
-                await anyio.lowlevel.checkpoint()
-                return await self._answer(envelope, peer)
+            return await self._answer_in_turn(envelope, peer)
         finally:
             self.in_flight -= 1
+            if held := self._by_client.pop(client) - 1:
+                self._by_client[client] = held
+
+    async def _answer_in_turn(self, envelope: bytes, peer: Peer) -> Response:
+        await self._large.acquire()
+        loop = asyncio.get_running_loop()
+        turn: asyncio.Future[None] = loop.create_future()
+        turn.add_done_callback(lambda _: self._large.release())
+        loop.call_later(_TURN_SECONDS, turn.cancel)
+        try:
+            return await self._answer(envelope, peer)
+        finally:
+            turn.cancel()
 
     async def _answer(self, envelope: bytes, peer: Peer) -> Response:
         services, request, known_type, began = self.services, None, None, time.time_ns()

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 from websockets.exceptions import ConnectionClosed
+from websockets.frames import Frame, Opcode
 
 from mediator.edge.addresses import client_key
 from mediator.protocols import rates
@@ -100,8 +101,11 @@ def test_sockets_past_the_cap_are_closed_with_a_reason(start_mediator):
     eventually(admitted)
 
 
-def test_requests_past_the_cap_are_refused_at_once(start_mediator, cleanup):
-    node = start_mediator(MAX_REQUESTS=2)
+@pytest.mark.parametrize(
+    "settings", [{"MAX_REQUESTS": 2, "RATE_LIMIT": 0}, {"MAX_REQUESTS": 4}], ids=["all", "one address"]
+)
+def test_requests_past_the_cap_are_refused_at_once(start_mediator, cleanup, settings):
+    node = start_mediator(**settings)
     bob = Agent.enrolled(node)
     envelopes = [bob.wrap(bob.did, letter(number)) for number in range(5)]
     node.embedded_process.suspend()
@@ -137,3 +141,16 @@ def test_an_endless_header_is_cut_off(mediator, cleanup):
     connection = connect(mediator, cleanup)
     connection.sendall(b"POST / HTTP/1.1\r\nx: " + b"x" * 40_000)
     assert until_closed(connection).startswith(b"HTTP/1.1 431")
+
+
+def test_unfinished_frames_share_a_budget(start_mediator, cleanup):
+    node = start_mediator(ENVELOPE_MAX_BYTES="8MiB")
+    bob = Agent.enrolled(node)
+    almost_whole = Frame(Opcode.BINARY, bytes(8 * 2**20)).serialize(mask=True)[:-100]
+    sockets = [cleanup.enter_context(bob.socket(close_timeout=0, ping_interval=None)) for _ in range(36)]
+    for connection in sockets:
+        with suppress(OSError):
+            connection.socket.sendall(almost_whole)
+    eventually(lambda: sum(connection.close_code == 1013 for connection in sockets) >= 4)
+    with bob.socket() as small:
+        bob.go_live(small)
