@@ -89,6 +89,7 @@ class Term:
         """One round. Returns whether more is waiting."""
         if self._log_end is None:
             await self.presence.start()
+            await self._rewind()
             await self._replay_log()
         await self._write()
         if not self.ready:
@@ -109,6 +110,15 @@ class Term:
         self._summed_at = time.monotonic()
         while self.index.sum_up(_STEP):
             await anyio.lowlevel.checkpoint()
+
+    async def _rewind(self) -> None:
+        """Streams restored from snapshots older than the checkpoint will issue its sequences again."""
+        sources, checkpoint = self._sources, self.checkpoint
+        streams = [sources.log.stream, sources.journal.stream, *sources.mailboxes.shards]
+        log, journal, *mail = [state.last_seq for state in await each(lambda s: s.state(), streams)]
+        checkpoint.log = min(checkpoint.log, log)
+        self._journal.position = min(self._journal.position, journal)
+        self._known_through = list(map(min, self._known_through, mail))
 
     async def _replay_log(self) -> None:
         state = await self._sources.log.stream.state()
