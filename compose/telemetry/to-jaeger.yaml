@@ -1,5 +1,8 @@
 # Merged over otel-config.yaml: traces also go to Jaeger, after the same allow-list.
 exporters:
+  debug:
+    # Out of reach of the sampling below.
+    use_internal_logger: false
   otlp_http/jaeger_if_running:
     # The dot keeps a search domain from finding someone else's Jaeger while this one is off.
     endpoint: http://jaeger.:4318

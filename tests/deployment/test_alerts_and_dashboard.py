@@ -1,0 +1,57 @@
+"""Prometheus answers a misspelt name with silence, so every name in a query is checked here."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from mediator.telemetry.attributes import ALLOWED
+from mediator.telemetry.counts import REFUSALS
+
+ROOT = Path(__file__).parents[2]
+TELEMETRY = ROOT / "compose" / "telemetry"
+(GROUP,) = yaml.safe_load((TELEMETRY / "alerts.yaml").read_text())["groups"]
+PANELS = json.loads((TELEMETRY / "dashboard.json").read_text())["panels"]
+
+
+def emitted():
+    """From the reference, which the telemetry tests hold equal to what a real node exports."""
+    rows = re.findall(
+        r"^\| `mediator\.\S+` \| `(\w+)`( \(histogram\))?",
+        (ROOT / "docs" / "telemetry.md").read_text(),
+        re.MULTILINE,
+    )
+    return {name + ("_bucket" if histogram else "") for name, histogram in rows}
+
+
+@pytest.mark.parametrize("file", ["alerts.yaml", "dashboard.json"])
+def test_queries_name_only_what_the_mediator_emits(file):
+    named = set(re.findall(r"\bmediator_\w+", (TELEMETRY / file).read_text()))
+    labels = {attribute.replace(".", "_") for attribute in ALLOWED}
+    assert named and named - emitted() - labels == set()
+
+
+def test_alerts_name_only_real_reasons_for_a_refusal():
+    choices = re.findall(r'mediator_reason=~"(.*?)"', " ".join(rule["expr"] for rule in GROUP["rules"]))
+    assert choices and set("|".join(choices).split("|")) <= set(REFUSALS)
+
+
+def test_panels_use_the_provisioned_data_source():
+    (source,) = yaml.safe_load((TELEMETRY / "grafana-datasources.yaml").read_text())["datasources"]
+    assert {panel["datasource"]["uid"] for panel in PANELS} == {source["uid"]}
+
+
+def test_every_alert_is_documented():
+    documented = re.findall(
+        r"^\| `(Mediator\w+)`", (ROOT / "docs" / "deployment.md").read_text(), re.MULTILINE
+    )
+    assert documented == [rule["alert"] for rule in GROUP["rules"]]
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool, which comes with Prometheus")
+def test_alerts_fire_on_faults_and_not_on_waiting_mail():
+    subprocess.run(["promtool", "test", "rules", Path(__file__).with_name("alert_cases.yaml")], check=True)

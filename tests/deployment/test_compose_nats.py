@@ -1,0 +1,83 @@
+"""The compose stacks' NATS configuration and credentials, against a real server."""
+
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import nats.errors
+import pytest
+
+from bridge.embedded import find_server, stop_with_parent
+from support.agent import Agent
+from support.jetstream import api
+from support.waiting import free_port
+
+SHIPPED = Path(__file__).parents[2] / "compose" / "nats"
+make_credentials = runpy.run_path(str(SHIPPED / "prepare.py"))["make_credentials"]
+ROUTES = ["nats-1:6222", "nats-2:6222", "nats-3:6222"]
+
+
+@pytest.fixture
+def volumes(tmp_path):
+    """The shipped files and fresh credentials, laid out as in the container."""
+    (tmp_path / "nats-auth").mkdir()
+    (tmp_path / "auth").symlink_to("nats-auth")
+    for config in SHIPPED.glob("*.conf"):
+        shutil.copy(config, tmp_path)
+    make_credentials(tmp_path, ROUTES)
+    return tmp_path
+
+
+@pytest.mark.parametrize("config", ["server.conf", "cluster.conf"])
+def test_nats_accepts_the_configuration(volumes, config):
+    command = [find_server(), "-t", "--config", volumes / config]
+    checked = subprocess.run(command, env=os.environ | {"HOSTNAME": "nats-1"}, capture_output=True, text=True)
+    assert checked.returncode == 0, checked.stderr
+
+
+def test_credentials_are_private_kept_and_differ_between_installations(volumes, tmp_path_factory):
+    def made(folder):
+        make_credentials(folder, ROUTES)
+        files = [*folder.glob("keys/*"), *folder.glob("nats-auth/*")]
+        assert {file.stat().st_mode & 0o777 for file in files} == {0o600}
+        return {file.read_text() for file in files}
+
+    other = tmp_path_factory.mktemp("other")
+    (other / "nats-auth").mkdir()
+    assert made(volumes) == made(volumes)
+    assert made(volumes).isdisjoint(made(other))
+
+
+def test_the_server_admits_only_the_mediator_and_syncs_every_write(volumes, cleanup, start_mediator):
+    port, monitor = free_port(), free_port()
+    url = f"nats://127.0.0.1:{port}"
+    config = (volumes / "server.conf").read_text()
+    for shipped, here in {
+        "port: 4222": f"listen: 127.0.0.1:{port}",
+        ":8222": f":{monitor}",
+        "store_dir: /data": f'store_dir: "{volumes}"',
+    }.items():
+        assert shipped in config
+        config = config.replace(shipped, here)
+    (volumes / "server.conf").write_text(config)
+    server = subprocess.Popen(
+        [find_server(), "--config", volumes / "server.conf"], preexec_fn=stop_with_parent
+    )
+    cleanup.enter_context(server)
+    cleanup.callback(server.terminate)
+
+    node = start_mediator(
+        NATS_URL=url, NATS_NKEY_FILE=volumes / "keys" / "nats.nk", ENVELOPE_MAX_BYTES="8MiB"
+    )
+    agent = Agent.enrolled(node)
+    agent.receive_mail("one")
+    assert agent.count() == 1
+    with pytest.raises(nats.errors.Error, match="Authorization Violation"):
+        api(url, "INFO")
+    with urllib.request.urlopen(f"http://127.0.0.1:{monitor}/jsz") as response:
+        jetstream = json.load(response)["config"]
+    assert (jetstream["sync_always"], jetstream["max_storage"]) == (True, 2**50)
