@@ -28,6 +28,11 @@ def explain(cause: BaseException, options: NatsOptions) -> Unavailable:
         )
     if "authorization violation" in lowered or isinstance(cause, nats.errors.AuthorizationError):
         return Denied(f"the server refused the credentials (authorization violation). {_sign_in(options)}")
+    if "maximum control line" in lowered:
+        return Denied(
+            "the credentials are longer than the server's max_control_line. Raise it, or move the user's "
+            "permissions from its JWT to a scoped signing key"
+        )
     if "permissions violation" in lowered:
         return Denied(f"{text}. `mediator provision --permissions` prints what the NATS user needs")
     if isinstance(cause, TimeoutError) and not options.tls_first:

@@ -42,8 +42,8 @@ def for_node(names: Names, domain: str | None = None) -> Permissions:
         names.stream("REGISTRY"): _READ + _DELETE + _CONSUME,
         names.stream("JOURNAL"): _READ + _CONSUME,
         names.stream("EVENTS"): _READ + _CONSUME,
-        names.stream("WEBHOOKS"): _READ + _DELETE + _CONSUME,
-        names.stream("ATTEMPTS"): _READ + _CONSUME,
+        names.stream("WEBHOOKS"): _READ + _CONSUME,
+        names.stream("ATTEMPTS"): _READ,
     }
     operations = [operation.format(stream) for stream, used in uses.items() for operation in used]
     acks = [

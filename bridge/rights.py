@@ -42,12 +42,10 @@ async def missing_permissions(link: Link) -> list[str]:
     answer = msgspec.json.decode((await link.request(USER_INFO)).data)
     granted = answer["data"].get("permissions") or {}
     publish, subscribe = granted.get("publish"), granted.get("subscribe")
-    needed, root = for_node(link.names), f"$JS.{link.options.domain}.API."
-    missing = [
-        f"publish {subject}"
-        for subject in needed.publish
-        if not (_allows(publish, subject) or _allows(publish, subject.replace("$JS.API.", root)))
-    ]
+    needed, domain = for_node(link.names), link.options.domain
+    root = f"$JS.{domain}.API." if domain not in (None, answer["server"].get("domain")) else "$JS.API."
+    wanted = [subject.replace("$JS.API.", root) for subject in needed.publish]
+    missing = [f"publish {subject}" for subject in wanted if not _allows(publish, subject)]
     missing += [f"subscribe {subject}" for subject in needed.subscribe if not _allows(subscribe, subject)]
     if not (granted.get("responses") or _allows(publish, "_INBOX.>")):
         missing.append("allow_responses")

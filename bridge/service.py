@@ -131,7 +131,7 @@ class MicroService:
         if verb == "INFO":
             about |= {"description": "", "endpoints": [self._endpoint | {"metadata": {}}]}
         elif verb == "STATS":
-            stats = msgspec.structs.asdict(self._stats)
+            stats = msgspec.structs.asdict(self._stats) | {"data": None}
             about |= {"started": self._started, "endpoints": [self._endpoint | stats]}
         if msg.reply and self._may_answer(msg):
             await self._link.tell(msg.reply, msgspec.json.encode(about))

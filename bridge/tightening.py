@@ -12,7 +12,7 @@ from bridge.consumers import Cursor
 from bridge.errors import SetupError
 from bridge.mail import Entry
 from bridge.provisioning import CLOSED, current_config, write_stream
-from bridge.store import Store
+from bridge.store import Store, patiently
 from bridge.streams import Stored, Stream
 
 # What JetStream counts for a message beside its subject, header lines and body.
@@ -104,7 +104,7 @@ async def intake_closed(store: Store) -> AsyncIterator[None]:
 
 async def purge_excess(store: Store, agreed: Excess | None) -> int:
     """Removes what exceeds the limits now, unless that is more than was agreed to. Returns how many."""
-    current = await excess(store)
+    current = await patiently(lambda: excess(store))
     # Mail that has only grown too old since is what `shortened` announced.
     crowded = {entry.id for entry in current.over_count + current.over_bytes}
     if agreed and not crowded <= {entry.id for entry in agreed.entries}:

@@ -42,18 +42,19 @@ def key_file(settings: Settings, manifest: Manifest | None) -> tuple[Finding, Ke
 
 async def public_url(settings: Settings, keys: Keys | None) -> list[Finding]:
     url = settings.public_url or settings.listen.url
-    findings = [await _answers(url, keys)]
+    return [await _answers(url, keys), *form_of(url)]
+
+
+def form_of(url: str) -> list[Finding]:
     if _is_loopback(URL(url).host or ""):
         fix = "Set PUBLIC_URL to the https:// address that wallets will use."
-        findings.append(
-            Finding("public_url", "warning", "A loopback address, which only this machine reaches.", fix)
-        )
-    elif URL(url).scheme == "http":
+        return [Finding("public_url", "warning", "A loopback address, which only this machine reaches.", fix)]
+    if URL(url).scheme == "http":
         fix = "Put TLS in front, and set PUBLIC_URL to its https:// address."
-        findings.append(
-            Finding("public_url", "warning", "Plain HTTP, which phones and browsers refuse.", fix)
-        )
-    return findings
+        return [
+            Finding("public_url", "warning", "Plain HTTP, which phones and https:// pages may refuse.", fix)
+        ]
+    return []
 
 
 def _is_loopback(host: str) -> bool:

@@ -72,7 +72,7 @@ async def account(link: Link, settings: Settings, existing: dict[str, Config], r
     # Without a tier of its own, a replicated stream counts once for every copy.
     copies = replicas if "api" in tier else 1
     more = (sum(sizes.values()) - sum(max(0, config["max_bytes"]) for config in existing.values())) * copies
-    free = limits["max_storage"] - tier["reserved_storage"] * copies
+    free = limits["max_storage"] - tier.get("reserved_storage", 0) * copies
     if limits["max_storage"] >= 0 and more > max(0, free):
         detail = f"The streams need {size(more)} more, and the account has {size(max(0, free))} left."
         return Finding("storage", "failure", detail, f"Raise the account's storage, or {_SMALLER}.")

@@ -34,27 +34,44 @@ def _base64url(data):
 
 
 class Operator:
-    """An operator with one account that may use JetStream. `config` puts a server under it."""
+    """An operator with one account that may use JetStream. `config` puts a server under it.
 
-    def __init__(self, **limits):
+    With `scope`, it has a signing key that gives its users those permissions.
+    """
+
+    def __init__(self, scope=None, **limits):
         operator = Nkey(nkeys.PREFIX_BYTE_OPERATOR)
         self._account, system = Nkey(nkeys.PREFIX_BYTE_ACCOUNT), Nkey(nkeys.PREFIX_BYTE_ACCOUNT)
         limits = UNLIMITED | {"conn": -1} | (limits or {"disk_storage": -1, "streams": -1, "consumer": -1})
+        self._scoped = scope and Nkey(nkeys.PREFIX_BYTE_ACCOUNT)
+        claims = {"limits": limits}
+        if scope:
+            key = {
+                "kind": "user_scope",
+                "key": self._scoped.public,
+                "role": "node",
+                "template": UNLIMITED | scope,
+            }
+            claims["signing_keys"] = [key]
         self.config = {
             "operator": operator.issue(operator, "operator"),
             "system_account": system.public,
             "resolver": "MEMORY",
             "resolver_preload": {
-                self._account.public: operator.issue(self._account, "account", {"limits": limits}),
+                self._account.public: operator.issue(self._account, "account", claims),
                 system.public: operator.issue(system, "account"),
             },
         }
 
-    def creds(self, path, claims=None, **outer):
+    def creds(self, path, claims=None, scoped=False, **outer):
         user = Nkey()
+        if scoped:
+            jwt = self._scoped.issue(user, "user", {"issuer_account": self._account.public})
+        else:
+            jwt = self._account.issue(user, "user", UNLIMITED | (claims or {}), **outer)
         path.write_text(
             "-----BEGIN NATS USER JWT-----\n"
-            f"{self._account.issue(user, 'user', UNLIMITED | (claims or {}), **outer)}\n"
+            f"{jwt}\n"
             "------END NATS USER JWT------\n\n"
             f"-----BEGIN USER NKEY SEED-----\n{user.seed}\n------END USER NKEY SEED------\n"
         )

@@ -1,10 +1,13 @@
 """Domains, prefixes, and servers or accounts that cannot hold the store."""
 
+import re
+
 import pytest
 from nats_secrets import Operator
 from nats_site import Server, Site, account, all_events, debian_server, fill, held, logged, streams_of
 
 from bridge.versions import objection, parse_version
+from bridge.webhook_queue import WebhookQueue
 from mediator.planning import apply_plan, make_plan
 from mediator.settings import GIB, MIB
 from support.nats_server import cluster
@@ -81,7 +84,13 @@ async def test_too_little_storage_is_named_and_the_advice_works(site, config):
 
 async def test_an_account_with_tight_limits_that_suffice(site):
     limits = {"max_bytes_required": True, "max_consumers": 8, "max_ack_pending": 2, "max_mem": 0}
-    await site.carries_mail(site.server(**account(limits | {"max_file": 256 * MIB})).url, **SMALL)
+    url = site.server(**account(limits | {"max_file": 256 * MIB})).url
+    await site.carries_mail(url, **SMALL)
+    async with site.store(url, **SMALL) as store:
+        queue, event = WebhookQueue(store.link), (await all_events(store))[0]
+        await queue.open()
+        await queue.add(event)
+        assert event.id.encode() in (await queue.jobs.next()).data
 
 
 async def test_an_account_with_limits_by_number_of_replicas(site, tmp_path):
@@ -111,7 +120,8 @@ async def test_replicas_on_a_single_server(site):
     url = site.server().url
     assert "non-clustered mode; NATS_REPLICAS" in await site.refusal(url, nats_replicas=3)
     await site.carries_mail(url)
-    assert "non-clustered mode; NATS_REPLICAS" in await site.refusal(url, nats_replicas=3)
+    # An old server is refused for its version first.
+    assert re.search("non-clustered mode|on a replicated stream", await site.refusal(url, nats_replicas=3))
     await site.carries_mail(url)
 
 

@@ -1,0 +1,259 @@
+"""Limits change only in ways that lose no mail unseen."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import anyio
+import pytest
+from nats_site import Site, all_events, books_caught_up, change_stream, fill, held, logged, streams_of
+
+from bridge.concurrency import background
+from bridge.errors import Rejected, SetupError, StoreError
+from bridge.names import shard_of
+from bridge.provisioning import CLOSED, provision
+from bridge.streams import call
+from mediator.keyfile import load_keys
+from mediator.planning import apply_plan, make_plan
+from mediator.settings import DAY, GIB, KIB, MIB
+from support.agent import Agent, labels
+from support.jetstream import events
+from support.node import clean_environment
+from support.waiting import eventually
+
+BOB = "did:example:bob"
+
+
+@pytest.fixture
+def site(tmp_path, cleanup):
+    return Site(tmp_path, cleanup)
+
+
+@pytest.fixture
+def url(site):
+    return site.server().url
+
+
+def numbered(count, size=10):
+    return [str(number).encode().ljust(size, b".") for number in range(count)]
+
+
+async def configs(link):
+    return {name: stream["config"] for name, stream in (await streams_of(link)).items()}
+
+
+async def tighten(site, url, **lower):
+    async with site.link(url) as link:
+        settings = site.settings(url, **lower)
+        plan = await make_plan(settings, link)
+        removed, _ = await apply_plan(settings, link, plan, plan.excess)
+        assert removed == len(plan.excess.entries)
+        return plan.excess
+
+
+async def assert_purged(site, url, mailbox, gone, kept, **lower):
+    async with site.store(url, books=True, **lower) as store:
+        assert await held(store, mailbox) == kept
+        await books_caught_up(store)
+        failed = await logged(store, "delivery.failed", len(gone))
+        assert sorted((e.data.message, e.data.reason) for e in failed) == [(id, "purged") for id, _ in gone]
+
+
+async def test_serve_tightens_no_limit(site, url):
+    async with site.store(url) as store:
+        before = await configs(store.link)
+        for lower in (
+            {"retention_days": 13.9},
+            {"mailbox_max_messages": 999},
+            {"store_max_bytes": GIB},
+            {"registry_max_bytes": 100 * MIB},
+            {"events_retention_days": 29},
+            {"events_max_bytes": 100 * MIB},
+        ):
+            # One that is raised at the same time waits too.
+            refusal = await site.refusal(url, envelope_max_bytes=MIB + 64 * KIB, **lower)
+            assert refusal.startswith(f"{next(iter(lower)).upper()}: lower")
+            assert "mediator provision" in refusal
+        async with site.store(url, envelope_max_bytes=64 * KIB):
+            assert await configs(store.link) == before
+
+
+async def test_serve_raises_limits(site, url):
+    low = {"retention_days": 1, "mailbox_max_messages": 2, "store_max_bytes": GIB, "events_max_bytes": MIB}
+    async with site.store(url, envelope_max_bytes=16 * KIB, registry_max_bytes=MIB, **low) as store:
+        mailbox = await fill(store, BOB, *numbered(2))
+    async with site.store(url) as store, site.store(site.server().url) as fresh:
+        assert await configs(store.link) == await configs(fresh.link)
+        await fill(store, BOB, b"x" * 500_000)
+        assert [payload for _, payload in await held(store, mailbox)] == [*numbered(2), b"x" * 500_000]
+
+
+@pytest.mark.parametrize(
+    ("stream", "changes", "cause"),
+    [
+        ("MAIL_3", {"discard": "old", "discard_new_per_subject": False}, "discard is old"),
+        ("MAIL_3", {"discard_new_per_subject": False}, "discard_new_per_subject is False"),
+        ("MAIL_3", {"storage": "memory", "max_bytes": MIB}, "storage is memory"),
+        ("MAIL_3", {"retention": "interest"}, "retention is interest"),
+        ("MAIL_3", {"deny_delete": True}, "deny_delete is set"),
+        ("REGISTRY", {"max_age": DAY * 10**9}, "max_age is"),
+        ("JOURNAL", {"consumer_limits": {"inactive_threshold": 10**9}}, "consumer_limits is set"),
+    ],
+)
+async def test_a_stream_that_would_lose_mail_is_refused(site, url, stream, changes, cause):
+    name = f"mediator_{stream}"
+    async with site.store(url) as store:
+        config = (await configs(store.link))[name]
+        await call(store.link, f"STREAM.DELETE.{name}")
+        await call(store.link, f"STREAM.CREATE.{name}", config | changes)
+        refusal = await site.refusal(url)
+        assert name in refusal
+        assert cause in refusal
+        with pytest.raises(SetupError, match=cause):
+            await make_plan(site.settings(url), store.link)
+
+
+async def test_a_lost_stream_is_replaced_only_by_consent(site, url):
+    settings = site.settings(url)
+    async with site.store(url) as store:
+        await fill(store, BOB)
+        await call(store.link, "STREAM.DELETE.mediator_MAIL_5")
+        with pytest.raises(Rejected, match=r"has lost mediator_MAIL_5\. Restore it"):
+            await provision(store.link, load_keys(site.keys_file).store, settings.limits)
+        plan = await make_plan(settings, store.link)
+        assert (plan.lost, plan.needs_consent) == (["mediator_MAIL_5"], True)
+        await apply_plan(settings, store.link, plan, plan.excess)
+    await site.carries_mail(url)
+
+
+async def test_a_lower_count(site, url):
+    async with site.store(url) as store:
+        mailbox, other = await fill(store, BOB, *numbered(10)), await fill(store, "did:example:eve", b"hers")
+        before = await held(store, mailbox)
+    shown = await tighten(site, url, mailbox_max_messages=4)
+    assert (len(shown.over_count), shown.too_old, shown.over_bytes) == (6, [], [])
+    await assert_purged(site, url, mailbox, before[:6], before[6:], mailbox_max_messages=4)
+    async with site.store(url, mailbox_max_messages=4) as store:
+        assert [payload for _, payload in await held(store, other)] == [b"hers"]
+
+
+async def test_a_shorter_retention(site, url, monkeypatch):
+    async with site.store(url) as store:
+        with monkeypatch.context() as patch:
+            two_days_ago = time.time() - 2 * DAY
+            patch.setattr("bridge.intake.time", type("Clock", (), {"time": lambda: two_days_ago}))
+            mailbox = await fill(store, BOB, *numbered(3))
+        await fill(store, BOB, b"recent")
+        before = await held(store, mailbox)
+    shown = await tighten(site, url, retention_days=1)
+    assert (len(shown.too_old), shown.shortened) == (3, 1)
+    await assert_purged(site, url, mailbox, before[:3], before[3:], retention_days=1)
+
+
+@pytest.mark.parametrize(("spare", "removed"), [(0, 4), (-1, 5)])
+async def test_fewer_bytes_remove_exactly_what_jetstream_would(site, url, spare, removed):
+    async with site.store(url) as store:
+        mailbox = await fill(store, BOB, *numbered(20, 10_000))
+        before = await held(store, mailbox)
+        each = (await store.mailboxes.shards[shard_of(mailbox)].state()).bytes // 20
+    lower = {"store_max_bytes": 8 * (16 * each + spare), "envelope_max_bytes": 16 * KIB}
+    assert len((await tighten(site, url, **lower)).over_bytes) == removed
+    await assert_purged(site, url, mailbox, before[:removed], before[removed:], **lower)
+
+
+async def test_a_registry_limit_that_would_delete_accounts_is_refused(site, url):
+    async with site.store(url) as store:
+        for number in range(3):
+            await store.link.request(f"mediator.registry.filler.{number}", bytes(400_000))
+        with pytest.raises(SetupError, match="REGISTRY_MAX_BYTES: accounts take"):
+            await make_plan(site.settings(url, registry_max_bytes=MIB), store.link)
+
+
+async def test_no_more_is_removed_than_was_shown(site, url):
+    settings = site.settings(url, mailbox_max_messages=2)
+    async with site.store(url) as store:
+        mailbox = await fill(store, BOB, *numbered(3))
+        plan, before = await make_plan(settings, store.link), await configs(store.link)
+        await fill(store, BOB, b"meanwhile")
+        with pytest.raises(SetupError, match="More mail would be removed now"):
+            await apply_plan(settings, store.link, plan, plan.excess)
+        assert (await store.mailboxes.count(mailbox), await configs(store.link)) == (4, before)
+
+
+async def test_mail_that_arrives_meanwhile_pushes_none_out_unseen(site, url):
+    accepted = 0
+
+    async def keep_sending():
+        nonlocal accepted
+        for number in range(20_000):
+            try:
+                await store.intake.accept(recipient, b"meanwhile %d" % number)
+                accepted += 1
+            except StoreError:
+                await anyio.sleep(0.001)
+
+    settings = site.settings(url, mailbox_max_messages=5)
+    async with site.store(url) as store:
+        mailbox = await fill(store, BOB, *numbered(10))
+        recipient = await store.registry.recipient(store.registry.address(BOB))
+        async with background(keep_sending):
+            removed, _ = await apply_plan(settings, store.link, await make_plan(settings, store.link), None)
+    async with site.store(url, books=True, mailbox_max_messages=5) as store:
+        await books_caught_up(store)
+        assert (removed, await store.mailboxes.count(mailbox)) == (10 + accepted - 5, 5)
+        failed = [event for event in await all_events(store) if event.kind == "delivery.failed"]
+        assert [event.data.reason for event in failed] == ["purged"] * removed
+
+
+async def test_streams_that_a_killed_provision_left_closed_open_at_the_next_start(site, url):
+    async with site.store(url) as store:
+        for stream in store.mailboxes.shards:
+            await change_stream(store.link, stream.name, max_msg_size=CLOSED)
+        with pytest.raises(Rejected):
+            await fill(store, BOB, b"one")
+    await site.carries_mail(url)
+
+
+def test_the_command_asks_beside_a_running_mediator_and_works_alone(start_mediator):
+    node = start_mediator()
+    bob = Agent.enrolled(node)
+    bob.receive_mail(*"abcde", size=1024)
+    for answer in ("n\n", ""):
+        declined = node.run("provision", stdin=answer, MAILBOX_MAX_MESSAGES=3)
+        assert "Would remove 2 messages (2 KiB) from 1 mailboxes" in declined.stdout
+        assert (declined.returncode, "Nothing was changed" in declined.stderr, bob.count()) == (1, True, 5)
+
+    agreed = node.run("provision", stdin="y\n", MAILBOX_MAX_MESSAGES=3)
+    assert (agreed.returncode, "Removed 2 messages" in agreed.stdout) == (0, True), agreed.stderr
+    assert labels(bob.fetch()) == list("cde")
+    assert bob.forward(bob.did, "f").status == 429
+
+    node.stop()
+    assert node.run("provision", "--yes", MAILBOX_MAX_MESSAGES=2).returncode == 0
+    node.restart(MAILBOX_MAX_MESSAGES=2)
+    eventually(lambda: len(events(node.nats_url, "delivery.failed", reason="purged")) == 3)
+    assert bob.drain() == list("de")
+
+
+async def test_ctrl_c_at_the_question_changes_nothing(site, url):
+    async with site.store(url) as store:
+        before = await configs(store.link)
+    given = {"NATS_URL": url, "KEYS_FILE": str(site.keys_file), "RETENTION_DAYS": "1"}
+    with subprocess.Popen(
+        [sys.executable, "-m", "mediator", "provision"],
+        cwd=site.folder,
+        env=clean_environment() | given,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        # A shell that started the tests in the background has had them ignore it.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        shown = b""
+        while b"Apply?" not in shown:
+            shown += (more := command.stdout.read1())
+            assert more, shown
+        command.send_signal(signal.SIGINT)
+        assert command.wait(30) != 0
+    async with site.link(url) as link:
+        assert await configs(link) == before
