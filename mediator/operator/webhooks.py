@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -29,6 +30,12 @@ POSTS_AT_ONCE = 32
 # Short enough that a receiver which is back after hours soon has everything.
 LONGEST_PAUSE_SECONDS = 600
 _STOP_SECONDS = 1.0
+_WARN_SECONDS = 60
+# Failures come back at once, so retries at full speed would take the node's time from mail. After this many
+# in a row, posts are spaced until one succeeds: less so if the receiver may only be refusing some events.
+FAILURES_BEFORE_SPACING = 32
+_DOWN_SPACING_SECONDS, _REFUSING_SPACING_SECONDS = 0.1, 0.02
+_DOWN = (None, 429, 502, 503, 504)
 # The first match names the failure. An exception's own text would hold the URL.
 _FAILURES: tuple[tuple[type[Exception], str], ...] = (
     (TimeoutError, "no answer in time"),
@@ -85,7 +92,9 @@ class _Dispatcher:
         self._pauses = pauses
         self._slots = anyio.Semaphore(POSTS_AT_ONCE)
         self._under_way: set[anyio.CancelScope] = set()
-        self._failing = False
+        self._failures = 0
+        self._spacing = 0.0
+        self._warned_at = -math.inf
         self._stops_at = math.inf
 
     async def run(self) -> None:
@@ -94,6 +103,7 @@ class _Dispatcher:
             async def take_jobs() -> None:
                 await self._queue.open()
                 while True:
+                    await anyio.sleep(self._spacing)
                     await self._slots.acquire()
                     try:
                         tasks.start_soon(self._see_through, await self._queue.jobs.next())
@@ -125,7 +135,7 @@ class _Dispatcher:
     async def _attempt(self, job: Job) -> None:
         event = msgspec.json.decode(job.data, type=Event)
         status, error = await self._receiver.post(event.id, job.data)
-        self._tell_of_change(status, error)
+        self._follow_receiver(status, error)
         outcome: Outcome = "delivered"
         if error:
             outcome = "retrying" if job.attempt <= len(self._pauses) else "failed"
@@ -140,12 +150,18 @@ class _Dispatcher:
             await job.put_off(self._pauses[job.attempt - 1] * random.uniform(0.8, 1.2))
         return await self._queue.record(attempt, job.data)
 
-    def _tell_of_change(self, status: int | None, error: str | None) -> None:
-        if error and not self._failing:
+    def _follow_receiver(self, status: int | None, error: str | None) -> None:
+        if error is None:
+            if self._spacing:
+                log.info("the webhook receiver takes events again")
+            self._failures, self._spacing = 0, 0.0
+            return
+        self._failures += 1
+        if self._failures >= FAILURES_BEFORE_SPACING:
+            self._spacing = _DOWN_SPACING_SECONDS if status in _DOWN else _REFUSING_SPACING_SECONDS
+        if anyio.current_time() - self._warned_at > _WARN_SECONDS:
+            self._warned_at = anyio.current_time()
             log.warning("a webhook failed: %s%s", error, f" (HTTP {status})" if status else "")
-        elif self._failing and not error:
-            log.info("a webhook was delivered again")
-        self._failing = error is not None
 
 
 async def _finish(job: Job) -> None:
@@ -181,6 +197,8 @@ async def dispatch_webhooks(settings: Settings, store: Store) -> None:
     relay = Relay(store.log, queue, settings.webhook_events)
     async with (
         aiohttp.ClientSession(
+            # aiohttp's own context is made on import, before `.env` can set SSL_CERT_FILE.
+            connector=aiohttp.TCPConnector(ssl=ssl.create_default_context()),
             timeout=aiohttp.ClientTimeout(total=ANSWER_SECONDS),
             headers={"User-Agent": "didcomm-nats-mediator"},
             cookie_jar=aiohttp.DummyCookieJar(),

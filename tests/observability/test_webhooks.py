@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -10,9 +11,14 @@ from bridge.errors import SetupError
 from bridge.options import NatsOptions
 from bridge.store import connected
 from bridge.webhook_queue import WebhookQueue
-from mediator.operator.webhooks import LONGEST_PAUSE_SECONDS, retry_pauses
+from mediator.operator.webhooks import (
+    FAILURES_BEFORE_SPACING,
+    LONGEST_PAUSE_SECONDS,
+    POSTS_AT_ONCE,
+    retry_pauses,
+)
 from mediator.settings import load_settings
-from support.agent import Agent
+from support.agent import Agent, letter
 from support.jetstream import events
 from support.waiting import eventually
 
@@ -139,6 +145,24 @@ def test_a_receiver_that_hangs_holds_up_neither_mail_nor_a_stop(start_mediator, 
     node.start()
     eventually(lambda: not pending(node), 60)
     assert [post.event for post in hook.posts] == [first.event] * 2
+
+
+def test_posts_to_a_receiver_that_is_down_are_spaced_until_it_is_back(start_mediator, receiver):
+    hook = receiver(lambda post: 503)
+    node = start_mediator(WEBHOOK_EVENTS="accepted", **hook.settings)
+    agent, count = Agent.enrolled(node), 120
+    for start in range(0, count, 10):
+        assert agent.post(agent.wrap(agent.did, *map(letter, range(start, start + 10)))).status == 200
+    # Posts that were under way when the spacing began are not spaced.
+    spaced = FAILURES_BEFORE_SPACING + POSTS_AT_ONCE + 1
+    eventually(lambda: len(hook.posts) > spaced)
+    began, before = time.monotonic(), len(hook.posts)
+    eventually(lambda: len(hook.posts) >= before + 10)
+    assert time.monotonic() - began > 0.4
+
+    hook.answer = lambda post: 200
+    eventually(lambda: len(hook.taken()) == count, 60)
+    assert node.log.count("a webhook failed") == node.log.count("takes events again") == 1
 
 
 def test_retries_begin_soon_and_last_as_long_as_asked():
