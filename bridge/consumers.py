@@ -1,17 +1,20 @@
 """Pull consumers that live in the server's memory only while something is being read."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
 import msgspec
 from nats.aio.msg import Msg
 
-from bridge.connection import ack_tokens
+from bridge.connection import NoResponders, ack_tokens
 from bridge.errors import Unavailable
 from bridge.streams import Stored, Stream, api_subject, call
 
 IDLE_SECONDS = 30
+_SPREAD_SECONDS = 0.01
 
 
 @dataclass(slots=True)
@@ -71,12 +74,24 @@ class Consumer:
 
         request = msgspec.json.encode({"batch": count, "max_bytes": max_bytes, "no_wait": True})
         subject = api_subject(self._link, self._operation("MSG.NEXT"))
-        last = await self._link.pull(subject, request, self._name, take)
+        try:
+            last = await self._pull(subject, request, take)
+        except Unavailable:
+            await self.close()
+            raise
         if not last.reply and (last.headers or {}).get("Status") not in ("404", "408"):
             self.spent = True
         if self._delivered != first + len(batch) - 1:
             raise Unavailable("messages were lost between NATS and this node")
         return batch
+
+    async def _pull(self, subject: str, request: bytes, take: Callable[[Msg], bool]) -> Msg:
+        try:
+            return await self._link.pull(subject, request, self._name, take)
+        except NoResponders:
+            # On a cluster, the answer to a creation can overtake the news of where the consumer listens.
+            await anyio.sleep(_SPREAD_SECONDS)
+            return await self._link.pull(subject, request, self._name, take)
 
     async def close(self) -> None:
         await self._link.notify(api_subject(self._link, self._operation("DELETE")))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from bridge.concurrency import Locks
 from bridge.connection import Link
 from bridge.consumers import Consumer
-from bridge.errors import Rejected, Unreadable
+from bridge.errors import Unavailable, Unreadable
 from bridge.mail import Entry, entry_of, sequence_of
 from bridge.names import SHARDS, shard_of
 from bridge.records import StoreKeys
@@ -80,13 +80,13 @@ class Mailboxes:
         return await self._walk(mailbox, 0)
 
     async def _headers(self, mailbox: str) -> list[Entry]:
+        entries: list[Entry] = []
         try:
             consumer = await Consumer.create(self.stream(mailbox), self.subject(mailbox), headers_only=True)
-        except Rejected:
-            return []  # The server's cap on consumers must not fail a pickup.
-        entries: list[Entry] = []
-        while consumer.pending and (page := await consumer.pull(min(consumer.pending, _LISTING_PAGE))):
-            entries += self.entries(page)
+            while consumer.pending and (page := await consumer.pull(min(consumer.pending, _LISTING_PAGE))):
+                entries += self.entries(page)
+        except Unavailable:
+            return []  # A consumer that is refused or out of reach must not fail a pickup.
         await consumer.close()
         return [] if consumer.spent else entries
 

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -11,7 +12,7 @@ from cachetools import LRUCache, TTLCache
 from bridge.concurrency import Locks, each
 from bridge.connection import Link
 from bridge.consumers import IDLE_SECONDS, Consumer
-from bridge.errors import Rejected, Unreadable
+from bridge.errors import Unavailable, Unreadable
 from bridge.journal import Journal, Outcome
 from bridge.mail import Entry, Mail, issued_for, open_mail
 from bridge.mailboxes import Mailboxes
@@ -66,7 +67,9 @@ class Pickup:
             attempts = self._attempts.get(mailbox) or Attempts()
             batch = []
             if address is None and attempts.ordinary:
-                batch = await self._next_in_order(mailbox, min(limit, count), max_bytes)
+                # A consumer may be refused, deleted, out of reach or not yet known to our server. The leader remains.
+                with suppress(Unavailable):
+                    batch = await self._next_in_order(mailbox, min(limit, count), max_bytes)
             if batch:
                 attempts.forget_before(batch[0].entry)
             batch = batch or await self._chosen(mailbox, limit, max_bytes, address, attempts)
@@ -88,16 +91,13 @@ class Pickup:
             await drain.consumer.close()
             drain = None
         if drain is None:
-            try:
-                consumer = await Consumer.create(
-                    self._mailboxes.stream(mailbox),
-                    self._mailboxes.subject(mailbox),
-                    ack_policy="explicit",
-                    ack_wait=86_400 * 10**9,
-                    max_ack_pending=-1,
-                )
-            except Rejected:
-                return []  # The server's cap on consumers must not fail a pickup.
+            consumer = await Consumer.create(
+                self._mailboxes.stream(mailbox),
+                self._mailboxes.subject(mailbox),
+                ack_policy="explicit",
+                ack_wait=86_400 * 10**9,
+                max_ack_pending=-1,
+            )
             drain = _Drain(consumer, self._link.generation)
         async with self._mailboxes.reading_bodies:
             pulled = await drain.consumer.pull(count, max_bytes)
