@@ -1,5 +1,6 @@
 """The JetStream API, as far as the store uses it. Every read here is answered by the stream's leader."""
 
+import time
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,6 +14,9 @@ STREAM_NOT_FOUND = 10059
 _DELETE_FAILED = (10043, 10057)
 _WRONG_SEQUENCE = (10071, 10164)
 _OUT_OF_SPACE = (10002, 10023)
+# Replicas elect another leader after 4 s of silence at the earliest. These two together stay below that.
+_HEARD_SECONDS = 2.5
+_LEADS_SECONDS = 1.0
 
 
 class _Error(msgspec.Struct):
@@ -37,8 +41,30 @@ class State(msgspec.Struct):
     subjects: dict[str, int] = {}
 
 
+class _Peer(msgspec.Struct):
+    name: str = ""
+    # Nanoseconds since it was heard, or 0 for never.
+    active: int = 0
+
+
+class _Group(msgspec.Struct):
+    leader: str = ""
+    # All but the server that answers.
+    replicas: list[_Peer] = []
+
+    @property
+    def answered_by_leader(self) -> bool:
+        """A server that is cut off goes on answering from its own copy, even once it knows that nobody leads."""
+        if not self.replicas:
+            return True
+        heard = sum(0 < peer.active < _HEARD_SECONDS * 10**9 for peer in self.replicas)
+        leads = self.leader not in ("", *(peer.name for peer in self.replicas))
+        return leads and 2 * heard >= len(self.replicas)
+
+
 class _Info(_Reply):
     state: State = msgspec.field(default_factory=State)
+    cluster: _Group = msgspec.field(default_factory=_Group)
 
 
 class _Message(msgspec.Struct):
@@ -87,6 +113,8 @@ class Stream:
     def __init__(self, link: Link, name: str) -> None:
         self.link = link
         self.name = name
+        # The connection, and the time until which its answers are known to come from the only leader.
+        self._led = (0, 0.0)
 
     async def _ask(self, operation: str, request: dict[str, Any], shape: type[R]) -> R:
         subject = api_subject(self.link, f"STREAM.{operation}.{self.name}")
@@ -98,7 +126,12 @@ class Stream:
 
     async def state(self, subject: str = "") -> State:
         """The stream's state, with the count of `subject` if one is given."""
-        return (await self._ask("INFO", {"subjects_filter": subject}, _Info)).state
+        generation, asked_at = self.link.generation, time.monotonic()
+        info = await self._ask("INFO", {"subjects_filter": subject}, _Info)
+        if not info.cluster.answered_by_leader:
+            raise Unavailable("the stream has no leader that a majority follows")
+        self._led = (generation, asked_at + _LEADS_SECONDS if info.cluster.replicas else float("inf"))
+        return info.state
 
     async def append(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> int:
         """Returns the sequence once the message is stored, or was stored before under its `Nats-Msg-Id`."""
@@ -131,6 +164,8 @@ class Stream:
         return await self._get({"next_by_subj": subject, "seq": start})
 
     async def _get(self, request: dict[str, Any]) -> Stored | None:
+        if self._led < (self.link.generation, time.monotonic()):
+            await self.state()
         subject = api_subject(self.link, f"STREAM.MSG.GET.{self.name}")
         got = msgspec.json.decode(
             (await self.link.request(subject, msgspec.json.encode(request))).data, type=_Got
