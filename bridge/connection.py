@@ -33,7 +33,8 @@ REQUEST_SECONDS = 3.0
 _PING_SECONDS = 1.0
 _SILENCE_SECONDS = 4
 _REDIAL_SECONDS = 0.25
-_BROKEN = (OSError, nats.errors.Error)
+# uvloop raises RuntimeError for a write to a socket that has just been reset.
+_BROKEN = (OSError, RuntimeError, nats.errors.Error)
 
 Handler = Callable[[Msg], Awaitable[None]]
 
@@ -48,6 +49,10 @@ class _Client(Client):
         self._max_payload = info.get("max_payload", self._max_payload)
         await super()._process_info(info, initial_connection)
 
+    def forget_unsent(self) -> None:
+        """Closing would wait for it to be sent, and leave the socket and its tasks behind when that fails."""
+        self._pending, self._pending_data_size = [], 0
+
 
 class Link:
     def __init__(self, options: NatsOptions) -> None:
@@ -57,7 +62,8 @@ class Link:
         # Rises with every connection. What was learnt under an earlier value may be untrue.
         self.generation = 0
         self.connected = False
-        self.client = Client()
+        self.client = _Client()
+        self._url = ""
         self._inbox = f"_INBOX.{options.prefix}.{self.node}."
         self._tokens = itertools.count()
         self._pending: dict[str, tuple[asyncio.Future[Msg], float, str]] = {}
@@ -68,9 +74,9 @@ class Link:
         self._lost = asyncio.Event()
 
     async def connect(self) -> None:
-        """Tries each server once."""
+        """Tries each server once, and last the one that was just left."""
         failures, kind = [], Unavailable
-        for url in random.sample(self.options.urls, len(self.options.urls)):
+        for url in sorted(self.options.urls, key=lambda url: (url == self._url, random.random())):
             try:
                 return await self._dial(url)
             except Unavailable as error:
@@ -101,6 +107,8 @@ class Link:
                     error_cb=on_error,
                     closed_cb=on_closed,
                     flush_timeout=REQUEST_SECONDS,
+                    # Whoever waits for room in a bounded queue waits for ever once the connection is lost.
+                    flusher_queue_size=0,
                     inbox_prefix=f"_INBOX.{self.options.prefix}",
                     skip_subject_validation=True,
                 )
@@ -109,17 +117,18 @@ class Link:
                 await client.flush()
                 if causes:
                     raise causes[0]
+                for greet in self._greeters:
+                    await greet(client)
+                # Last, so that a subscription made while the greetings waited is not missed.
                 self._subscriptions = {
                     subject: await client.subscribe(subject, cb=handler)
                     for subject, handler in list(self._handlers.items())
                 }
-                for greet in self._greeters:
-                    await greet(client)
         except _BROKEN as error:
             await _discard(client)
             cause = causes[0] if causes and isinstance(error, nats.errors.NoServersError) else error
             raise explain(cause, self.options) from error
-        self.client, self._lost, self.connected = client, lost, True
+        self.client, self._url, self._lost, self.connected = client, url, lost, True
         self.generation += 1
 
     async def run(self) -> None:
@@ -131,11 +140,16 @@ class Link:
                     await self._watch()
                     log.warning("lost the connection to NATS")
                     self._fail_all()
+                    self.client.forget_unsent()
                     await _discard(self.client)
                     await self._redial()
             finally:
                 self._fail_all()
                 await _discard(self.client)
+
+    def move_on(self) -> None:
+        """Gives up this connection for another."""
+        self._lost.set()
 
     async def _watch(self) -> None:
         with suppress(*_BROKEN):
@@ -249,6 +263,7 @@ class Link:
 
     async def subscribe(self, subject: str, handler: Handler) -> None:
         """Subscribes now and on every later connection."""
+        await self.unsubscribe(subject)
         self._handlers[subject] = handler
         with suppress(*_BROKEN):
             self._subscriptions[subject] = await self.client.subscribe(subject, cb=handler)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 import anyio
@@ -33,6 +33,8 @@ from bridge.wakeups import Wakeups
 log = logging.getLogger(__name__)
 
 START_SECONDS = 30.0
+# Longer than a cluster takes to elect a leader.
+_STRANDED_SECONDS = 10.0
 # JetStream's answers while a cluster elects leaders or places streams.
 _PASSING = (10005, 10008, 10059, 10118)
 
@@ -65,8 +67,22 @@ class Store:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Runs what every user of the store needs. The bookkeeper is started separately."""
-        async with background(self.journal.run, self._directory.run, self._wakeups.run, self._announcer.run):
+        jobs = (self.journal.run, self._directory.run, self._wakeups.run, self._announcer.run)
+        async with background(*jobs, self._leave_stranded_server):
             yield
+
+    async def _leave_stranded_server(self) -> None:
+        """A server that is cut off from its cluster still answers pings, so the connection never fails."""
+        while True:
+            generation, served_at = self.link.generation, time.monotonic()
+            while time.monotonic() - served_at < _STRANDED_SECONDS:
+                await anyio.sleep(1)
+                with suppress(Unavailable):
+                    await self.journal.stream.state()
+                    served_at = time.monotonic()
+            if self.link.connected and generation == self.link.generation:
+                log.warning("JetStream does not answer through this NATS server")
+                self.link.move_on()
 
     async def ready(self) -> bool:
         """Whether every stream that mail depends on answers."""

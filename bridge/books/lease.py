@@ -8,7 +8,7 @@ from nats.aio.msg import Msg
 
 from bridge import records
 from bridge.connection import Link, NoResponders
-from bridge.errors import Conflict, Unavailable
+from bridge.errors import Conflict, StoreFull, Unavailable
 from bridge.names import SHARDS
 from bridge.streams import Stream
 
@@ -52,7 +52,7 @@ class Lease:
         """Waits until the bookkeeper, if there is one, no longer answers."""
         missed = 0
         while True:
-            with suppress(Unavailable):
+            with suppress(Unavailable, StoreFull):
                 checkpoint, self._revision = await self._read()
                 missed = await self._missed(checkpoint.holder, missed)
                 if missed >= _MISSED_PINGS:
