@@ -1,8 +1,9 @@
 """Where any node puts questions to the bookkeeper, and where the bookkeeper answers them."""
 
+import logging
 import sqlite3
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any, Literal, TypeVar
 
 import anyio
@@ -17,6 +18,8 @@ from bridge.books.term import Term
 from bridge.connection import Link
 from bridge.errors import Denied, Unavailable, Unreadable
 from bridge.limits import Limits
+
+log = logging.getLogger(__name__)
 
 _QUESTIONS = {shape.__name__: shape for shape in Question.__subclasses__()}
 
@@ -79,8 +82,13 @@ class Desk:
         except (Unreadable, KeyError, msgspec.ValidationError):
             reply = _Reply("not_understood")
         else:
-            with suppress(Unavailable):
+            try:
                 reply = await self._reply(question)
+            except Unavailable:
+                return
+            except Exception:
+                # nats-py would drop it unseen.
+                log.exception("the bookkeeper could not answer a question")
         if reply and msg.reply:
             await self._link.tell(msg.reply, records.encode(reply))
 

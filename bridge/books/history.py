@@ -1,5 +1,6 @@
 """The series behind the overview's charts."""
 
+from bisect import bisect
 from collections import Counter
 from datetime import UTC, datetime
 from typing import get_args
@@ -25,7 +26,7 @@ def moment(seconds: float) -> datetime:
 
 
 def traffic(index: Index, window: Window, since: float, now: float) -> tuple[list[Step], dict[Reason, int]]:
-    """The steps of the window from `since` on, and its failures. Depth is worked back from today's."""
+    """The steps of the window from `since` on, and its failures. Depth is worked back from the present one."""
     span, width = WINDOWS[window]
     last = int(now) // width
     counts = {step: Counter[str]() for step in range(last - span // width + 1, last + 1)}
@@ -33,7 +34,8 @@ def traffic(index: Index, window: Window, since: float, now: float) -> tuple[lis
         # A node whose clock runs ahead dates events in the future.
         if (step := min(last, tick * TRAFFIC_STEP_SECONDS // width)) in counts:
             counts[step].update(seen)
-        since = min(since, tick * TRAFFIC_STEP_SECONDS)
+    if index.traffic:
+        since = min(since, min(index.traffic) * TRAFFIC_STEP_SECONDS)
     steps, depth = [], index.depth
     for step, seen in reversed(counts.items()):
         if (step + 1) * width <= since:
@@ -48,6 +50,5 @@ def traffic(index: Index, window: Window, since: float, now: float) -> tuple[lis
 def ages(index: Index, now: float) -> list[AgeGroup]:
     groups = [AgeGroup(under, 0) for under in (*_AGES, None)]
     for minute, messages in index.ages.items():
-        age = now - (minute + 0.5) * AGE_STEP_SECONDS
-        next(g for g in groups if g.under_seconds is None or age < g.under_seconds).messages += messages
+        groups[bisect(_AGES, now - (minute + 0.5) * AGE_STEP_SECONDS)].messages += messages
     return groups

@@ -16,7 +16,7 @@ from bridge.events import Event
 from bridge.limits import Limits
 
 # No index serves a mailbox's events of one type. A page looks at this many, and may then come back short.
-SCANNED_EVENTS = 10_000
+SCANNED_EVENTS = 5000
 
 _COLUMNS = "id, depth, bytes, oldest, next_expiry, deliveries, expired, blocked, removed"
 _EXISTS = "(depth > 0 OR NOT removed)"
@@ -116,20 +116,23 @@ class Queries:
             ages=history.ages(self._index, now),
         )
 
-    def _walk(self, name: str, select: str, cursor: str | None, limit: int) -> list[Any]:
+    def _walk(self, name: str, cursor: str | None, limit: int, *, counting: bool = False) -> list[Any]:
         walk = self._walks[name]
         beyond, order, start = ("<", "DESC", _ENDLESS) if walk.descending else (">", "ASC", -1)
         key, _, mailbox = (cursor or f"{start}_").partition("_")
-        rows = f"""SELECT {walk.key}, {_COLUMNS} FROM mailboxes INDEXED BY mailboxes_{walk.index}
+        rows = f"""FROM mailboxes INDEXED BY mailboxes_{walk.index}
             WHERE ({walk.key}, id) {beyond} (:key, :id) AND {walk.where}
             ORDER BY {walk.key} {order}, id {order} LIMIT :limit"""
+        query = (
+            f"SELECT count(*) FROM (SELECT 1 {rows})" if counting else f"SELECT {walk.key}, {_COLUMNS} {rows}"
+        )
         values = {"key": float(key), "id": mailbox, "limit": limit, "soon": time.time() + self._soon}
-        return self._db.execute(f"SELECT {select} FROM ({rows})", values).fetchall()
+        return self._db.execute(query, values).fetchall()
 
     def _count(self, state: q.Filter) -> int:
         if state == "live":
             return min(len(self._live), q.COUNT_MAX)
-        count: int = self._walk(state, "count(*)", None, q.COUNT_MAX)[0][0]
+        count: int = self._walk(state, None, q.COUNT_MAX, counting=True)[0][0]
         return count
 
     def _mailboxes(self, question: q.MailboxesQuestion) -> q.MailboxPage:
@@ -139,7 +142,7 @@ class Queries:
             ids = heapq.nsmallest(limit + 1, (mailbox for mailbox in self._live if mailbox > after))
             page = list(filter(None, map(self._mailbox, ids[:limit])))
             return q.MailboxPage(page, f"0_{ids[limit - 1]}" if len(ids) > limit else None)
-        rows = self._walk(question.state or question.sort or "depth", "*", question.cursor, limit + 1)
+        rows = self._walk(question.state or question.sort or "depth", question.cursor, limit + 1)
         page = [self._described(*row[1:]) for row in rows[:limit]]
         return q.MailboxPage(page, "{}_{}".format(*rows[limit - 1]) if len(rows) > limit else None)
 
@@ -179,7 +182,7 @@ class Queries:
             states=[state for state, held in holds.items() if held] or ["idle"],
             depth=depth,
             bytes=size,
-            fill=round(fill, 4),
+            fill=fill,
             oldest=moment(oldest) if oldest else None,
             next_expiry=moment(expiry) if expiry else None,
             deliveries=deliveries,

@@ -40,7 +40,11 @@ async def _sample_console() -> None:
     stop = Stop()
     stop.on_signals()
     with stop.starting:
-        async with temporary_mediator(stop) as running, background(lambda: simulate(running.url)):
+        # Small mailboxes, so that filling one does not dwarf all other traffic in the charts.
+        async with (
+            temporary_mediator(stop, mailbox_max_messages=100) as running,
+            background(lambda: simulate(running.url)),
+        ):
             # This token opens nothing but the temporary store.
             token = operator_token(running.services.settings)
             print("Simulated wallets are using a temporary mediator. Ctrl-C stops it and deletes its store.")

@@ -60,7 +60,7 @@ def list_mailboxes(
             ),
         )
         if page.next:
-            print(f"There are more: add --cursor {page.next!r}", file=sys.stderr)
+            print(f"There are more: add --cursor {page.next}", file=sys.stderr)
     else:
         print("No mailbox matches." if state or sort == "age" or cursor else "No wallet has enrolled yet.")
 

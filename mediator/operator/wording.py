@@ -68,7 +68,7 @@ FAILURES: dict[Reason, str] = {
     "too_large": "Refused: too large",
     "unknown_recipient": "Refused: unknown recipient",
     "purged": "Purged",
-    "unacknowledged": "Never acknowledged",
+    "unacknowledged": "Not acknowledged",
 }
 KINDS = {
     "delivery.accepted": "Accepted",
@@ -85,7 +85,7 @@ _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
 def percent(share: float) -> str:
     """Rounded down, so that 100% means full."""
-    return f"{int(round(share * 100, 2))}%"
+    return "<1%" if 0 < share < 0.01 else f"{int(round(share * 100, 2))}%"
 
 
 def duration(seconds: float) -> str:

@@ -1,0 +1,269 @@
+"""The operator API of a real mediator."""
+
+import json
+import re
+import signal
+import stat
+import time
+from pathlib import Path
+
+import pytest
+from jsonschema import Draft202012Validator
+from openapi_spec_validator import validate
+from operator_tools import Operator, operated, send
+
+from mediator.operator.access import WRONG_TOKENS
+from mediator.operator.api import ENDPOINTS, routes
+from mediator.operator.inputs import BODY_MAX_BYTES
+from support.agent import MEDIATION, PICKUP, Agent
+from support.waiting import eventually
+
+NOBODY = "0" * 16
+
+
+@pytest.fixture(scope="module")
+def operator(tmp_path_factory):
+    with operated(tmp_path_factory.mktemp("api")) as operator:
+        yield operator
+
+
+def names(page):
+    return [e["event"]["data"].get("reason") or e["event"]["type"].split(".")[2] for e in page["events"]]
+
+
+def test_the_token_is_made_privately_and_never_printed(operator):
+    node = operator.node
+    assert stat.S_IMODE((node.data_dir / "operator-token").stat().st_mode) == 0o600
+    assert f"{node.operator_url} (sign in with the token in data/operator-token)" in node.log
+    assert operator.token not in node.log
+
+
+def test_every_route_needs_the_token(operator):
+    cookie, _ = operator.session()
+    for endpoint in ENDPOINTS:
+        path = "/api/v1" + endpoint.path.format(mailbox=NOBODY, message=NOBODY * 2, position=1)
+        for headers in ({}, {"Authorization": "Bearer stale"}, {"Authorization": operator.token}, cookie):
+            reply = send(operator.node, endpoint.method, path, headers=headers)
+            assert (reply.status, reply.headers["WWW-Authenticate"]) == (401, "Bearer"), path
+    assert send(operator.node, "GET", "/api/v1/openapi.json").status == 401
+    # The same wrong token, however often, is no guessing.
+    assert operator.call("GET", "/overview").status == 200
+
+
+def test_the_document_describes_every_route_and_its_real_answers(operator):
+    document = operator.get("/openapi.json")
+    validate(document)
+    served = {(m.lower(), route.path) for route in routes(None, None) for m in route.methods - {"HEAD"}}
+    described = {(method, path) for path, methods in document["paths"].items() for method in methods}
+    assert served - described == {("get", "/api/v1/openapi.json")}
+    assert described <= served
+
+    position = operator.final_failure()["position"]
+    agent, mailbox = operator.enrol(2)
+    message = operator.get(f"/mailboxes/{mailbox}/messages")["messages"][0]["id"]
+    # Reading comes first, and removal last.
+    for method, path in sorted(described, key=lambda route: ("get", "post", "delete").index(route[0])):
+        operation = document["paths"][path][method]
+        target = path.removeprefix("/api/v1").format(mailbox=mailbox, message=message, position=position)
+        body = json.dumps({"did": agent.did}) if "requestBody" in operation else None
+        reply = operator.call(method.upper(), target, body)
+        assert reply.status == 200, (path, reply.text)
+        schema = operation["responses"]["200"]["content"][reply.headers["Content-Type"]]["schema"]
+        Draft202012Validator(schema | {"components": document["components"]}).validate(reply.json)
+        assert "private-" not in reply.text
+        assert "did:" not in reply.text
+
+
+def test_the_manual_lists_every_route():
+    manual = (Path(__file__).parents[2] / "docs" / "operator.md").read_text()
+    listed = set(re.findall(r"^\| `(GET|POST|DELETE) (/\S+)`", manual, re.MULTILINE))
+    assert listed == {(endpoint.method, endpoint.path) for endpoint in ENDPOINTS} | {("GET", "/openapi.json")}
+
+
+def test_states_are_told_apart(operator):
+    _, idle = operator.enrol()
+    _, below = operator.enrol(7)
+    _, full = operator.enrol(8)
+    listener, live = operator.enrol()
+    hurried, expiring = operator.enrol()
+    forgetful, unacknowledged = operator.enrol(1)
+    assert hurried.forward(hurried.did, "soon", expires_time=int(time.time()) + 3600).status == 200
+    forgetful.fetch(), forgetful.fetch()
+    operator.mailbox_when(unacknowledged, deliveries=2, states=["waiting"])
+    forgetful.fetch()
+    expected = {
+        idle: ["idle"],
+        below: ["waiting"],
+        full: ["near_limit", "waiting"],
+        live: ["live"],
+        expiring: ["expiring", "waiting"],
+        unacknowledged: ["unacknowledged"],
+    }
+    with listener.socket() as socket:
+        listener.go_live(socket)
+        for mailbox, states in expected.items():
+            operator.mailbox_when(mailbox, states=states)
+        for state, count in operator.get("/overview")["states"].items():
+            listed = {row["id"] for row in operator.get("/mailboxes", state=state)["mailboxes"]}
+            assert listed & expected.keys() == {key for key, states in expected.items() if state in states}
+            assert len(listed) == count
+    operator.mailbox_when(live, states=["idle"])
+
+
+def test_the_overview_adds_up(operator):
+    agent, mailbox = operator.enrol(3, size=1000)
+    agent.ack(agent.fetch(1))
+    operator.mailbox_when(mailbox, depth=2, bytes=2000)
+    eventually(lambda: operator.get("/events", mailbox=mailbox, type="delivery.acknowledged")["events"])
+    overview, rows = operator.get("/overview"), operator.get("/mailboxes", limit=500)["mailboxes"]
+    depth, totals, steps = overview["depth"], overview["totals"], overview["traffic"]
+    assert (overview["accounts"], overview["bytes"]) == (len(rows), sum(row["bytes"] for row in rows))
+    assert depth == sum(row["depth"] for row in rows) == steps[-1]["depth"]
+    assert depth == sum(group["messages"] for group in overview["ages"])
+    outcomes = totals["delivery.acknowledged"] + totals["expired"] + totals["purged"]
+    assert depth + outcomes == totals["delivery.accepted"] == sum(step["accepted"] for step in steps)
+
+
+def test_a_timeline_and_the_filtered_log(operator):
+    agent, mailbox = operator.enrol(1)
+    eventually(lambda: operator.get("/events", mailbox=mailbox, type="delivery.waiting")["events"])
+    (letter,) = agent.fetch()
+    assert operator.get(f"/messages/{letter.id}")["waiting"]["bytes"] == len(letter.raw)
+    agent.ack([letter])
+    eventually(lambda: len(operator.get(f"/messages/{letter.id}")["events"]) == 4)
+    timeline = operator.get(f"/messages/{letter.id.upper()}")
+    assert names(timeline) == ["accepted", "waiting", "delivered", "acknowledged"]
+    assert (timeline["mailbox"], timeline["waiting"]) == (mailbox, None)
+    assert sorted(names(operator.get("/events", mailbox=mailbox))) == sorted([*names(timeline), "granted"])
+    assert names(operator.get("/events", mailbox=mailbox, type="delivery.delivered")) == ["delivered"]
+
+
+def test_lookup_by_did(operator):
+    agent, mailbox = operator.enrol()
+    other = Agent(operator.node).did
+    assert operator.lookup(other).status == 404
+    assert operator.lookup(f" {agent.did}#key-1\n").json == {"mailbox": mailbox, "relation": "owner"}
+    agent.update(other, "add")
+    assert operator.lookup(other).json == {"mailbox": mailbox, "relation": "registered"}
+    agent.update(other, "remove")
+    assert operator.lookup(other).json == {"mailbox": mailbox, "relation": "reserved"}
+    assert agent.did not in operator.node.log
+
+
+def test_purge_empties_one_mailbox_and_is_logged(operator):
+    agent, mailbox = operator.enrol(3)
+    bystander, _ = operator.enrol(1)
+    assert operator.call("POST", f"/mailboxes/{mailbox}/purge").json == {"mailbox": mailbox, "purged": 3}
+    assert (agent.count(), bystander.count()) == (0, 1)
+    eventually(lambda: names(operator.get("/events", mailbox=mailbox, reason="purged")) == ["purged"] * 3)
+
+
+def test_a_block_refuses_and_keeps_the_mail(operator):
+    agent, mailbox = operator.enrol(1)
+    assert operator.call("POST", f"/mailboxes/{mailbox}/block").json["blocked"] is True
+    assert agent.request(PICKUP + "status-request").message.body["code"] == "e.p.req.blocked"
+    assert agent.forward(agent.did, "refused").status == 404
+    operator.mailbox_when(mailbox, states=["blocked"], depth=1)
+    assert operator.call("POST", f"/mailboxes/{mailbox}/unblock").json["blocked"] is False
+    assert agent.drain() == ["private-0"]
+
+
+def test_removal_frees_the_did(operator):
+    agent, mailbox = operator.enrol(2)
+    assert operator.call("DELETE", f"/mailboxes/{mailbox}").json["purged"] == 2
+    assert agent.forward(agent.did, "refused").status == 404
+    operator.mailbox_when(mailbox, status=404)
+    assert mailbox not in json.dumps(operator.get("/mailboxes", limit=500))
+    agent.ask(MEDIATION + "mediate-request")
+    assert operator.lookup(agent.did).json["mailbox"] != mailbox
+
+
+def test_a_failed_webhook_is_listed_and_replayed(operator):
+    attempt = operator.final_failure()
+    assert (attempt["status"], attempt["replayed"]) == (500, False)
+    operator.receiver.status = 200
+    try:
+        assert operator.call("POST", f"/webhooks/{attempt['position']}/replay").status == 200
+        eventually(lambda: attempt["event_id"] in "".join(operator.receiver.received))
+    finally:
+        operator.receiver.status = 500
+    page = eventually(lambda: (page := operator.get("/webhooks", limit=1))["next"] and page)
+    older = operator.get("/webhooks", before=attempt["position"] + 1, limit=1)
+    assert page["configured"]
+    assert older["attempts"] == [attempt | {"replayed": True}]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "query", "status", "cause"),
+    [
+        ("GET", "/mailboxes", {"limit": 500}, 200, "mailboxes"),
+        ("GET", "/mailboxes", {"limit": 501}, 400, "limit"),
+        ("GET", "/mailboxes", {"sort": "id; --"}, 400, "sort"),
+        ("GET", "/mailboxes", {"sort": "age", "state": "live"}, 400, "not both"),
+        ("GET", "/mailboxes", {"cursor": "nan_" + NOBODY}, 400, "cursor"),
+        ("GET", "/mailboxes", {"srot": "age"}, 400, "srot"),
+        ("GET", "/events", {"after": 2**64}, 400, "after"),
+        ("GET", "/events", {"after": 1, "before": 2}, 400, "not both"),
+        ("GET", "/events", {"type": "delivery.accepted", "reason": "expired"}, 400, "have a reason"),
+        ("POST", "/mailboxes/*/purge", {}, 400, "mailbox"),
+        ("GET", f"/mailboxes/{NOBODY}/messages", {}, 404, "no such mailbox"),
+        ("POST", f"/mailboxes/{NOBODY}/purge", {}, 404, "no such mailbox"),
+        ("POST", f"/mailboxes/{NOBODY}/block", {}, 404, "no such mailbox"),
+        ("DELETE", f"/mailboxes/{NOBODY}", {}, 404, "no such mailbox"),
+        ("GET", f"/messages/{NOBODY * 2}", {}, 404, "such a message"),
+        ("POST", "/webhooks/999999/replay", {}, 404, "no final failure"),
+        ("GET", f"/mailboxes/{NOBODY}/purge", {}, 405, "Not Allowed"),
+    ],
+)
+def test_bad_requests_name_their_cause(operator, method, path, query, status, cause):
+    reply = operator.call(method, path, **query)
+    assert reply.status == status
+    assert cause in reply.text
+
+
+def test_bad_bodies(operator):
+    for body in (b"", b"[]", b'{"did": "\xff"}', b'{"did": "alice"}', b" " * BODY_MAX_BYTES):
+        assert operator.call("POST", "/lookup", body).status == 400
+    assert operator.call("POST", "/lookup", b" " * (BODY_MAX_BYTES + 1)).status == 413
+
+
+def test_every_node_answers_and_none_makes_figures_up(nats_server, start_nodes):
+    shared = {"OPERATOR_TOKEN": "one token for all nodes"}
+    (first,) = start_nodes(1, nats_server.url, **shared)
+    keeper = Operator(first).ready()
+    (second,) = start_nodes(1, nats_server.url, **shared)
+    other = Operator(second)
+    _, mailbox = other.enrol(2)
+    log = eventually(lambda: len((page := keeper.get("/events"))["events"]) >= 4 and page)
+    assert other.get("/events", before=log["end"] + 1)["events"] == log["events"]
+    assert send(second, "GET", "/", headers=keeper.session()[0]).status == 200
+    assert not (first.data_dir / "operator-token").exists()
+
+    # The bookkeeper hangs. Until the other has taken over, there are refusals and no wrong figures.
+    first.process.send_signal(signal.SIGSTOP)
+    refusals = []
+
+    def taken_over():
+        if (reply := other.call("GET", "/overview")).status != 200:
+            refusals.append((reply.status, "bookkeeper" in reply.text, reply.headers["Retry-After"]))
+        return reply.status == 200 and reply.json
+
+    assert eventually(taken_over)["depth"] == 2
+    assert set(refusals) == {(503, True, "2")}
+    assert other.get("/events", before=log["end"] + 1)["events"] == log["events"]
+
+    # It wakes up deposed, with books that are out of date.
+    other.call("POST", f"/mailboxes/{mailbox}/purge")
+    other.mailbox_when(mailbox, depth=0)
+    first.process.send_signal(signal.SIGCONT)
+    assert eventually(lambda: (r := keeper.call("GET", "/overview")).status == 200 and r.json)["depth"] == 0
+
+    nats_server.stop()
+    for operator in (keeper, other):
+        assert operator.call("GET", "/overview").status == 503
+
+    # A guesser is cut off, and is then not even told of a right guess.
+    guesses = [{"Authorization": f"Bearer guess-{number}"} for number in range(WRONG_TOKENS + 1)]
+    statuses = [send(second, "GET", "/api/v1/overview", headers=guess).status for guess in guesses]
+    assert statuses == [401] * WRONG_TOKENS + [429]
+    assert (other.call("GET", "/overview").status, other.sign_in().status) == (429, 429)
