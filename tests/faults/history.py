@@ -1,0 +1,109 @@
+"""What senders and wallets saw, and the checks on it."""
+
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Receipt:
+    wallet: str
+    id: str
+    label: str
+    # When the request was sent, or the socket opened, that brought it.
+    asked: float
+
+
+@dataclass
+class History:
+    """A label names one message, and begins with the name of the wallet that it is for."""
+
+    sends: dict[str, int] = field(default_factory=dict)
+    accepted: dict[str, float] = field(default_factory=dict)
+    receipts: list[Receipt] = field(default_factory=list)
+    ack_sent: dict[str, float] = field(default_factory=dict)
+    ack_confirmed: dict[str, float] = field(default_factory=dict)
+    # Wallet, and when its request was sent and answered.
+    found_empty: list[tuple[str, float, float]] = field(default_factory=list)
+    answers: list[str] = field(default_factory=list)
+
+    def received(self, wallet, batch, asked):
+        self.receipts += [Receipt(wallet, letter.id, letter.label, asked) for letter in batch]
+
+    def mark(self, times, keys):
+        now = time.monotonic()
+        for key in keys:
+            times.setdefault(key, now)
+
+
+# Its mail expires within seconds, and it never collects.
+ABSENT = "absent"
+
+
+def addressee(label):
+    return label.partition("/")[0]
+
+
+def check_mail(history):
+    ids = defaultdict(set)
+    for receipt in history.receipts:
+        ids[receipt.label].add(receipt.id)
+    never = float("inf")
+    return {
+        "lost": [label for label in history.accepted if label not in ids and addressee(label) != ABSENT],
+        "misdelivered": [
+            r.label
+            for r in history.receipts
+            if addressee(r.label) != r.wallet or r.label not in history.sends
+        ],
+        "returned_after_ack": [
+            r.label for r in history.receipts if history.ack_confirmed.get(r.id, never) < r.asked
+        ],
+        "more_ids_than_sends": [label for label in ids if len(ids[label]) > history.sends.get(label, 0)],
+        "wrongly_empty": _wrongly_empty(history, ids),
+    }
+
+
+def _wrongly_empty(history, ids):
+    """Mail that was accepted before a request which found nothing, and was acknowledged only after it."""
+    empty = defaultdict(list)
+    for wallet, asked, answered in history.found_empty:
+        empty[wallet].append((asked, answered))
+    missed = []
+    for label, accepted in history.accepted.items():
+        if label in ids:
+            acknowledged = min(history.ack_sent.get(key, float("inf")) for key in ids[label])
+            if any(
+                accepted < asked and answered < acknowledged for asked, answered in empty[addressee(label)]
+            ):
+                missed.append(label)
+    return missed
+
+
+def check_log(history, events, waiting, ever_stored):
+    """`waiting` are the ids still in mailboxes. `ever_stored` is how many sequences the mail streams have issued."""
+    accepted, outcomes, expired = Counter(), Counter(), set()
+    for event in events:
+        message, reason = event["data"].get("message"), event["data"].get("reason")
+        if event["type"] == "mediator.delivery.accepted.v1":
+            accepted[message] += 1
+        elif event["type"] == "mediator.delivery.acknowledged.v1" or reason in ("expired", "purged"):
+            outcomes[message] += 1
+            if reason:
+                expired.add(message)
+    known = {*accepted, *outcomes, *waiting, *history.ack_sent}
+    due = sum(addressee(label) == ABSENT for label in history.accepted)
+    return {
+        "not_logged_once": [key for key in known if accepted[key] != 1],
+        "not_one_outcome": [key for key in known if outcomes[key] + (key in waiting) != 1],
+        "wrong_outcome": [key for key in outcomes if (key in expired) == (key in history.ack_sent)],
+        "repeated_events": [key for key, count in Counter(e["id"] for e in events).items() if count > 1],
+        "log_totals": [
+            complaint
+            for complaint, wrong in (
+                (f"{ever_stored} stored, {len(accepted)} logged", ever_stored != len(accepted)),
+                (f"{due} due to expire, {len(expired)} logged", len(expired) < due),
+            )
+            if wrong
+        ],
+    }

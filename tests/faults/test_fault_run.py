@@ -1,0 +1,75 @@
+import pytest
+from faults.history import History, Receipt, check_log, check_mail
+from faults.kinds import KINDS
+from faults.run import Plan, run
+
+
+@pytest.mark.cluster
+@pytest.mark.timeout(600)
+def test_no_promise_is_broken_by_any_kind_of_fault(tmp_path):
+    summary = run(Plan(seed=1, seconds=0, brief=True), tmp_path)
+    assert summary["passed"], summary
+    assert summary["faults"].keys() == {kind.__name__ for kind in KINDS}
+    assert summary["accepted"] > 100
+    assert summary["answers"]["503 e.p.me.res.net"] and summary["answers"]["503 e.p.me.res.storage.full"]
+
+
+@pytest.mark.cluster
+def test_the_run_fails_when_acknowledged_publishes_are_dropped(tmp_path):
+    summary = run(Plan(seed=1, seconds=3, kinds=(), dropped_publishes=3), tmp_path)
+    assert not summary["passed"]
+    assert 1 <= summary["violations"]["lost"] <= 6
+
+
+def sound_history(*receipts, **changes):
+    sound = {
+        "sends": {"ann/1": 1},
+        "accepted": {"ann/1": 1},
+        "receipts": [Receipt("ann", "id", "ann/1", asked=4), *receipts],
+        "ack_sent": {"id": 5},
+        "ack_confirmed": {"id": 6},
+    }
+    return History(**sound | changes)
+
+
+def broken(findings):
+    return [name for name, found in findings.items() if found]
+
+
+@pytest.mark.parametrize(
+    ("history", "finding"),
+    [
+        (sound_history(Receipt("ann", "id", "ann/1", asked=5.5), found_empty=[("ann", 0, 2)]), []),
+        (sound_history(receipts=[]), ["lost"]),
+        (sound_history(Receipt("bob", "id", "ann/1", asked=4)), ["misdelivered"]),
+        (sound_history(Receipt("ann", "id", "ann/1", asked=7)), ["returned_after_ack"]),
+        (sound_history(Receipt("ann", "other", "ann/1", asked=4)), ["more_ids_than_sends"]),
+        (sound_history(found_empty=[("ann", 2, 3)]), ["wrongly_empty"]),
+    ],
+)
+def test_the_checker_names_each_broken_promise(history, finding):
+    assert broken(check_mail(history)) == finding
+
+
+def event(event_id, kind, **data):
+    return {"id": event_id, "type": f"mediator.delivery.{kind}.v1", "data": {"message": "id"} | data}
+
+
+ACCEPTED, ACKNOWLEDGED = event("1", "accepted"), event("2", "acknowledged")
+EXPIRED = event("3", "failed", reason="expired")
+
+
+@pytest.mark.parametrize(
+    ("events", "waiting", "finding"),
+    [
+        ([ACCEPTED, ACKNOWLEDGED], set(), []),
+        ([ACCEPTED], {"id"}, []),
+        ([ACCEPTED], set(), ["not_one_outcome"]),
+        ([ACCEPTED, ACKNOWLEDGED], {"id"}, ["not_one_outcome"]),
+        ([ACCEPTED, EXPIRED], set(), ["wrong_outcome"]),
+        ([ACCEPTED, ACKNOWLEDGED, ACKNOWLEDGED], set(), ["not_one_outcome", "repeated_events"]),
+        ([ACKNOWLEDGED], set(), ["not_logged_once", "log_totals"]),
+    ],
+)
+def test_the_checker_notices_a_log_that_does_not_add_up(events, waiting, finding):
+    assert broken(check_log(sound_history(), events, waiting, ever_stored=1)) == finding
