@@ -114,6 +114,8 @@ class Link:
                 )
                 await client.subscribe(self._inbox + "*", cb=self._on_reply)
                 # Brings the account's limits, and the refusal of a user that could never hear a reply.
+                # Twice, because nats-py's ping can overtake what it has buffered.
+                await client.flush()
                 await client.flush()
                 if causes:
                     raise causes[0]

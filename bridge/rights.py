@@ -6,7 +6,10 @@ from typing import Any
 import msgspec
 
 from bridge.connection import Link
+from bridge.errors import Unavailable
 from bridge.permissions import USER_INFO, for_node
+
+_TRIES = 20
 
 
 def covers(pattern: str, subject: str) -> bool:
@@ -37,9 +40,18 @@ def _allows(rule: dict[str, Any] | None, subject: str) -> bool:
     return allowed and not any(overlaps(pattern, subject) for pattern in deny)
 
 
+async def _user_info(link: Link) -> dict[str, Any]:
+    # A server behind a leaf node answers too, sometimes first, but about the leaf node's own user.
+    for _ in range(_TRIES):
+        answer: dict[str, Any] = msgspec.json.decode((await link.request(USER_INFO)).data)
+        if answer["server"]["id"] == link.client._server_info["server_id"] and "data" in answer:
+            return answer
+    raise Unavailable("the server does not tell of this user")
+
+
 async def missing_permissions(link: Link) -> list[str]:
     """What a node needs and this user lacks."""
-    answer = msgspec.json.decode((await link.request(USER_INFO)).data)
+    answer = await _user_info(link)
     granted = answer["data"].get("permissions") or {}
     publish, subscribe = granted.get("publish"), granted.get("subscribe")
     needed, domain = for_node(link.names), link.options.domain
