@@ -2,8 +2,10 @@
 
 import asyncio
 import gc
+import math
 import signal
 import socket
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
@@ -28,6 +30,7 @@ class Stop:
         self.starting = anyio.CancelScope()
         self._serving = False
         self._asked = anyio.Event()
+        self.asked_at = math.inf
 
     def on_signals(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -37,6 +40,7 @@ class Stop:
 
     def ask(self) -> None:
         self._asked.set()
+        self.asked_at = min(self.asked_at, time.monotonic())
         if not self._serving:
             self.starting.cancel()
 
@@ -63,4 +67,6 @@ async def node(
                 # What was loaded at start stays for good, and need not be walked by every collection.
                 gc.freeze()
                 yield services
-                await anyio.sleep(settings.shutdown_delay_seconds)
+                # Counted from the signal, because workers have served the same delay by now.
+                passed = max(0.0, time.monotonic() - stop.asked_at)
+                await anyio.sleep(max(0.0, settings.shutdown_delay_seconds - passed))
