@@ -58,12 +58,12 @@ class Feed:
 
     async def _new(self) -> Mail | None:
         while self._unsure or self._announced > self.position:
-            unsure, announced, self._unsure = self._unsure, self._announced, False
+            unsure, announced = self._unsure, self._announced
+            self._unsure, self._announced = False, 0
             stored = await self._live.mailboxes.after(self._mailbox, self.position)
             if stored is None:
-                self.position = max(self.position, announced)
-                continue
-            self.position = stored.seq
+                continue  # The position stays: a server that lost the write gives its sequence out again.
+            self.position, self._announced = stored.seq, max(self._announced, announced)
             self._unsure |= unsure
             for mail in self._live.pickup.opened([stored]):
                 self._remember(mail, 1)

@@ -35,18 +35,22 @@ class Cluster:
     def routes_of(self, server):
         return [route for ends, route in self._routes.items() if server in ends]
 
-    def leader(self, stream, asking=None):
+    def leader(self, stream):
         """The server that leads the stream, once there is one."""
         servers = {server.config["server_name"]: server for server in self.servers}
 
-        def ask():
-            try:
-                info = api((asking or self.servers[0]).url, f"STREAM.INFO.{stream}")
-            except (OSError, nats.errors.Error):
-                return None
-            return servers.get(info.get("cluster", {}).get("leader"))
+        def find():
+            return servers.get(ask(self.servers[0], f"STREAM.INFO.{stream}").get("cluster", {}).get("leader"))
 
-        return eventually(ask, 90, 0.2)
+        return eventually(find, 90, 0.2)
+
+
+def ask(server, operation, request=None):
+    """JetStream's answer, or an empty one: during an election, requests go unanswered."""
+    try:
+        return api(server.url, operation, request)
+    except (OSError, nats.errors.Error):
+        return {}
 
 
 def proxy(port, cleanup, **options):

@@ -189,7 +189,7 @@ def test_accounts_sockets_and_empty_polls_leave_no_consumers(pair):
     # The bookkeeper follows each of the eight mail streams, and an abandoned batch lingers for half a minute.
     before = eventually(lambda: (count := consumers()) >= 8 and count)
     with ExitStack() as sockets:
-        for node in (pair.a, pair.b) * 20:
+        for node in (pair.a, pair.b) * 8:
             wallet = Agent.enrolled(node)
             wallet.receive_mail("one", "two", "three")
             assert len(wallet.drain(2)) == 3

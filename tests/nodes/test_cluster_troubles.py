@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import pytest
 from faults.kinds import broken, paused
-from faults.system import Cluster, make_node, start_together
+from faults.system import Cluster, ask, make_node, start_together
 
 from bridge.mail import shard_of_message
 from support.agent import MEDIATION, PICKUP, Agent, labels, letter, letters
-from support.jetstream import api
 from support.node import Node
 from support.proxy import Proxy
 from support.waiting import eventually
@@ -31,7 +30,7 @@ class Site:
     b: Node
 
     def is_whole(self):
-        streams = api(self.cluster.servers[0].url, "STREAM.LIST").get("streams") or []
+        streams = ask(self.cluster.servers[0], "STREAM.LIST").get("streams") or []
         peers = [peer for stream in streams for peer in stream["cluster"].get("replicas", [])]
         current = peers and sum(peer["current"] for peer in peers) == 2 * len(streams)
         return current and self.a.is_ready() and self.b.is_ready()
@@ -41,7 +40,7 @@ class Site:
             if self.cluster.leader(stream) is server:
                 return True
             preferred = {"placement": {"preferred": server.config["server_name"]}}
-            api(server.url, f"STREAM.LEADER.STEPDOWN.{stream}", preferred)
+            ask(server, f"STREAM.LEADER.STEPDOWN.{stream}", preferred)
             return False
 
         eventually(leads, 60, 0.5)
@@ -170,3 +169,17 @@ def test_a_node_leaves_a_server_that_is_cut_off_from_the_others(site, cleanup):
     with broken(site.cluster.routes_of(lonely), Proxy.cut):
         assert insist(wallet, wallet.wrap(wallet.did, letter("mail"))).status == 200
         assert labels(letters(insist(wallet, delivery_request(wallet)).message)) == ["mail"]
+
+
+def test_a_node_starts_and_finds_everything_while_one_server_is_down(site, cleanup):
+    wallet, dids = Agent.enrolled(site.a), [Agent(site.a).did for _ in range(5)]
+    assert {wallet.update(did, "add") for did in dids} == {"success"}
+    wallet.receive_mail("before")
+    down = site.cluster.servers[2]
+    down.kill()
+    cleanup.callback(down.start)
+    wallet = wallet.at(make_node(site.a.folder.parent, "d", site.cluster.url, cleanup, **SETTINGS).start())
+    listed = insist(wallet, wallet.seal(MEDIATION + "recipient-query")).message.body["dids"]
+    assert [item["recipient_did"] for item in listed] == dids
+    assert insist(wallet, wallet.wrap(dids[0], letter("after"))).status == 200
+    assert labels(letters(insist(wallet, delivery_request(wallet)).message)) == ["before", "after"]

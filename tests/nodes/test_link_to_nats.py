@@ -55,6 +55,22 @@ def test_a_live_socket_outlasts_a_registry_that_does_not_answer(nats_server, sta
         assert labels(letters(wallet.next_message(socket))) == ["mail"]
 
 
+def test_a_write_that_nats_confirmed_and_lost_hides_no_later_mail_from_a_socket(
+    nats_server, start_nodes, cleanup
+):
+    link = proxy(nats_server.port, cleanup, nats=True)
+    (node,) = start_nodes(1, link.nats_url)
+    wallet = Agent.enrolled(node)
+    with wallet.socket() as socket:
+        wallet.go_live(socket)
+        # The proxy names the first sequence, which the stream then gives to the next message.
+        link.drop("mediator.mail.*", limit=1, acknowledge=True)
+        wallet.receive_mail("lost")
+        assert wallet.count() == 0
+        wallet.receive_mail("stored")
+        assert labels(letters(wallet.next_message(socket, 15))) == ["stored"]
+
+
 def test_the_servers_cap_on_consumers_fails_no_pickup(nats_server, start_nodes):
     (node,), url = start_nodes(1, nats_server.url), nats_server.url
     node.kill()
