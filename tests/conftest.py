@@ -50,7 +50,7 @@ def start_mediator(make_mediator):
 def nats_server(tmp_path, cleanup):
     """The compose stack's image where Docker already has it, and otherwise the local binary."""
     if image_at_hand():
-        server = NatsContainer()
+        server = NatsContainer(tmp_path / "nats")
         cleanup.callback(server.remove)
     else:
         server = NatsServer(tmp_path / "nats")

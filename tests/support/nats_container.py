@@ -1,6 +1,7 @@
 """The NATS image of the compose stack, run by testcontainers where it is already at hand."""
 
 import json
+import os
 import signal
 import socket
 from contextlib import closing, suppress
@@ -17,7 +18,7 @@ from support.waiting import eventually, free_port
 
 _COMPOSE = Path(__file__).parents[2] / "compose" / "compose.yaml"
 IMAGE = yaml.safe_load(_COMPOSE.read_text())["services"]["nats"]["image"]
-_CONFIG = {"jetstream": {"store_dir": "/data", "sync_interval": "always", "max_file_store": 2**40}}
+_CONFIG = {"jetstream": {"store_dir": "/data/store", "sync_interval": "always", "max_file_store": 2**40}}
 
 
 @cache
@@ -29,16 +30,23 @@ def image_at_hand():
 
 
 class NatsContainer:
-    """Like `NatsServer`, it keeps its port and its data from one start to the next, until it is removed."""
+    """Like `NatsServer`, it keeps its port, and its store in `folder`, from one start to the next."""
 
-    def __init__(self):
+    def __init__(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "server.conf").write_text(json.dumps(_CONFIG))
+        self.folder, self.store_dir = folder, folder / "store"
         # The reaper is an image too, and would be pulled.
         testcontainers_config.ryuk_disabled = True
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
         self._made = None
-        self._container = DockerContainer(IMAGE, command=["--config", "/test.conf"])
-        self._container.with_copy_into_container(json.dumps(_CONFIG).encode(), "/test.conf")
+        self._container = DockerContainer(IMAGE, command=["--config", "/data/server.conf"])
+        self._container.with_volume_mapping(folder, "/data", "rw,z")
+        # So that the store's files are ours. A rootless engine maps its root to us.
+        engine = self._container.get_docker_client().client.info()
+        rootless = "name=rootless" in (engine["SecurityOptions"] or ())
+        self._container.with_kwargs(user="0:0" if rootless else f"{os.getuid()}:{os.getgid()}")
         # `with_bind_ports` takes no address, and would publish on every interface.
         self._container.ports["4222/tcp"] = ("127.0.0.1", self.port)
 
