@@ -6,6 +6,8 @@ outcomes of a message share one id, so the first wins, across crashes and races 
 
 from collections import defaultdict
 
+from cachetools import LRUCache
+
 from bridge.books.index import Index
 from bridge.events import Data, Event, EventLog, Kind
 from bridge.journal import Note, Outcome
@@ -25,6 +27,8 @@ class Ledger:
         self._index = index
         self._log = log
         self._drafts: dict[str, Event] = {}
+        # Deliveries of messages that are not in the index: their stream has not been read that far, or they are gone.
+        self._unindexed: LRUCache[str, int] = LRUCache(10_000)
 
     def _draft(self, kind: Kind, event_id: str, time: float, mailbox: str | None, data: Data) -> None:
         if event_id not in self._drafts:
@@ -44,14 +48,19 @@ class Ledger:
         """Indexes mail read from a stream. Returns what already has an outcome, and so should be gone."""
         settled = self._index.logged(outcome_id(entry.id) for entry in entries)
         waiting = [entry for entry in entries if outcome_id(entry.id) not in settled]
-        known = (entry.id for entry in waiting if entry.seq <= known_through)
-        self._index.add_messages(
-            waiting, retention, {key: self._index.logged_deliveries(key) for key in known}
-        )
+        deliveries = {
+            entry.id: self._deliveries_of(entry.id)
+            for entry in waiting
+            if entry.seq <= known_through or entry.id in self._unindexed
+        }
+        self._index.add_messages(waiting, retention, deliveries)
         for entry in waiting:
             if entry.seq > known_through:
                 self._accepted(entry.mailbox, entry.id, entry.accepted, entry.size)
         return [entry for entry in entries if outcome_id(entry.id) in settled]
+
+    def _deliveries_of(self, message_id: str) -> int:
+        return self._unindexed.pop(message_id, 0) or self._index.logged_deliveries(message_id)
 
     def _accepted(self, mailbox: str, message_id: str, time: float, size: int) -> None:
         self._draft(
@@ -98,7 +107,8 @@ class Ledger:
         new = [message_id for message_id, event_id in ids.items() if event_id not in logged]
         attempts = self._index.count_deliveries(mailbox, new)
         for message_id in new:
-            attempt = attempts.get(message_id) or self._index.logged_deliveries(message_id) + 1
+            if (attempt := attempts.get(message_id)) is None:
+                attempt = self._unindexed[message_id] = self._deliveries_of(message_id) + 1
             if attempt <= LOGGED_DELIVERIES:
                 data = Data(message_id, attempt=attempt, live=note.what == "pushed")
                 self._draft("delivery.delivered", ids[message_id], note.time, mailbox, data)

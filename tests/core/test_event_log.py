@@ -66,7 +66,8 @@ def test_fetching_without_an_ack_is_reported_once_and_the_mail_is_kept(mediator)
     eventually(lambda: events(mediator.nats_url, "delivery.acknowledged", message=item.id))
     counts = Counter(about(mediator, item.id))
     assert counts["mediator.delivery.failed.v1", "unacknowledged"] == 1
-    assert counts["mediator.delivery.delivered.v1", None] == 10
+    delivered = events(mediator.nats_url, "delivery.delivered", message=item.id)
+    assert [event["data"]["attempt"] for event in delivered] == list(range(1, 11))
 
 
 def test_refusals_are_reported_and_a_flood_of_them_is_coalesced(start_mediator):
@@ -127,11 +128,9 @@ def test_mail_that_aged_out_while_no_node_ran_is_reported_per_stream(start_media
     eventually(lambda: stored_mail(nats_server.url) == 0, 60, every=0.5)
     for _ in range(2):
         node.restart()
-        bob.receive_mail(marker := time.time())
-        [item] = [item for item in bob.fetch() if item.label == marker]
-        bob.ack([item])
-        eventually(lambda item=item: events(nats_server.url, "delivery.acknowledged", message=item.id))
-    [report] = eventually(lambda: events(nats_server.url, FAILED, reason="expired"))
+        # It answers once the new bookkeeper has compared the streams with its books.
+        eventually(lambda: node.run("status").returncode == 0)
+    [report] = events(nats_server.url, FAILED, reason="expired")
     assert report["data"]["count"] == 3
     assert report["data"]["stream"].startswith("mediator_MAIL_")
 
