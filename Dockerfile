@@ -3,8 +3,9 @@ FROM python:3.11.16-slim-trixie AS base
 FROM base AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python -m venv /opt/mediator
-COPY requirements/run.txt /src/
-RUN /opt/mediator/bin/pip install --require-hashes -r /src/run.txt
+COPY requirements/build.txt requirements/run.txt /src/
+RUN /opt/mediator/bin/pip install --require-hashes -r /src/build.txt \
+    && /opt/mediator/bin/pip install --require-hashes --no-build-isolation -r /src/run.txt
 COPY pyproject.toml README.md /src/
 COPY bridge /src/bridge
 COPY mediator /src/mediator
@@ -14,6 +15,8 @@ FROM base
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /data --shell /usr/sbin/nologin mediator \
     && install -d -o mediator -g mediator -m 0700 /data
 COPY --from=build /opt/mediator /opt/mediator
+# The bookkeeper's index can take hundreds of megabytes, which a tmpfs would keep in memory.
+ENV SQLITE_TMPDIR=/data
 ENV PATH=/opt/mediator/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     DATA_DIR=/data \

@@ -22,6 +22,9 @@ test-all: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench $(ARGS)
 
+faults: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m faults --seconds 300 $(ARGS)
+
 docs: $(VENV)/.dev
 	$(BIN)/python -m mediator.settings_page > docs/settings.md
 
@@ -35,13 +38,16 @@ lint: $(VENV)/.dev
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 lock:
 	$(COMPILE) pyproject.toml --extra embedded --group dev -o requirements/dev.txt
-	$(COMPILE) pyproject.toml --extra embedded --group build -c requirements/dev.txt -o requirements/run.txt
+	$(COMPILE) pyproject.toml --extra embedded -c requirements/dev.txt -o requirements/run.txt
+	$(COMPILE) --group build -c requirements/dev.txt -o requirements/build.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
+# The build tools come first, so that a package without a wheel is built with locked ones too.
 $(VENV)/.run $(VENV)/.dev: $(VENV)/.%: requirements/%.txt pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --require-hashes -r $<
+	$(BIN)/pip install --quiet --require-hashes -r requirements/build.txt
+	$(BIN)/pip install --quiet --require-hashes --no-build-isolation -r $<
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
 	@touch $@
