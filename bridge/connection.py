@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 import random
+import re
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -44,6 +45,18 @@ class NoResponders(Unavailable):
 
 
 class _Client(Client):
+    _direct: tuple[int, Callable[[Msg], None]] | None = None
+
+    def take_directly(self, subscription: Subscription, take: Callable[[Msg], None]) -> None:
+        """Hands a subscription's messages over as they are parsed, without its queue and its task."""
+        self._direct = subscription._id, take
+
+    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        if self._direct is None or sid != self._direct[0]:
+            return await super()._process_msg(sid, subject, reply, data, headers)
+        parsed = await self._process_headers(headers) if headers else None
+        return self._direct[1](Msg(self, subject.decode(), reply.decode(), data, parsed))
+
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
         # An account's own limit comes in a later INFO. Whoever exceeds it is disconnected.
         self._max_payload = info.get("max_payload", self._max_payload)
@@ -112,7 +125,7 @@ class Link:
                     inbox_prefix=f"_INBOX.{self.options.prefix}",
                     skip_subject_validation=True,
                 )
-                await client.subscribe(self._inbox + "*", cb=self._on_reply)
+                client.take_directly(await client.subscribe(self._inbox + "*"), self._on_reply)
                 # Brings the account's limits, and the refusal of a user that could never hear a reply.
                 # Twice, because nats-py's ping can overtake what it has buffered.
                 await client.flush()
@@ -191,14 +204,15 @@ class Link:
     def _fail_denied(self, complaint: str) -> None:
         if "permissions violation" not in complaint.lower():
             return
-        log.warning("NATS refused an operation: %s", complaint)
+        # The inbox of a peer on the NATS transport is that peer's text.
+        log.warning("NATS refused an operation: %s", re.sub(r"(?is)_inbox.*", "_INBOX...", complaint))
         for future, _, subject in self._pending.values():
             # A server names the subject without its own JetStream domain.
             names = (subject, subject.replace(f"$JS.{self.options.domain}.API.", "$JS.API."))
             if any(f'"{name}"'.lower() in complaint.lower() for name in names) and not future.done():
                 future.set_exception(Denied(f"the NATS user may not publish to {subject}"))
 
-    async def _on_reply(self, msg: Msg) -> None:
+    def _on_reply(self, msg: Msg) -> None:
         if msg.reply:
             # A consumer's message keeps its stored subject; only the ack subject tells whose it is.
             if sink := self._sinks.get(ack_tokens(msg.reply)[0]):

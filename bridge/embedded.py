@@ -131,6 +131,8 @@ class EmbeddedServer:
         process = self._process = subprocess.Popen(  # noqa: ASYNC220
             [binary, "--config", str(self._config)],
             stdin=subprocess.DEVNULL,
+            # It shares the cores with the node. Given all of them, its idle threads spin on them.
+            env={"GOMAXPROCS": str(max(1, (os.cpu_count() or 1) // 2)), **os.environ},
             start_new_session=True,
             preexec_fn=stop_with_parent,
         )

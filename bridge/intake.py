@@ -49,4 +49,4 @@ class Intake:
 
     async def _store(self, mailbox: str, record: bytes, headers: dict[str, str]) -> None:
         seq = await self._mailboxes.stream(mailbox).append(self._mailboxes.subject(mailbox), record, headers)
-        await self._wakeups.announce(mailbox, seq)
+        self._wakeups.announce(mailbox, seq)

@@ -18,10 +18,11 @@ _SALT_BYTES = 16
 _NONCE = bytes(12)
 
 T = TypeVar("T")
+_PACKER = msgpack.Packer()
 
 
 def _pack(value: object) -> bytes:
-    packed: bytes = msgpack.packb(msgspec.to_builtins(value, builtin_types=(bytes,)))
+    packed: bytes = _PACKER.pack(msgspec.to_builtins(value, builtin_types=(bytes,)))
     return packed
 
 

@@ -74,17 +74,18 @@ class Registry:
         account = await self._directory.cached(f"account.{mailbox}", Account, fresh=fresh)
         return account if account and not account.removed else None
 
-    async def holder(self, address: str, *, fresh: bool = False) -> tuple[Route, Account] | None:
+    async def holder(self, address: str) -> tuple[Route, Account] | None:
         """The account that an address belongs to in any way, even if only reserved."""
-        route = await self._directory.cached(f"route.{address}", Route, fresh=fresh)
-        account = route and await self.account(route.mailbox, fresh=fresh)
+        route, _, account = await self._current(address)
         return (route, account) if route and account else None
 
     async def _find(self, address: str, accept: Callable[[Route, Account], bool]) -> Recipient | None:
         # A refusal never rests on the cache, so that what was just granted elsewhere holds here.
         for fresh in (False, True):
-            if (held := await self.holder(address, fresh=fresh)) and accept(*held):
-                return Recipient(held[0].mailbox, address, held[1])
+            if (route := await self._directory.cached(f"route.{address}", Route, fresh=fresh)) is None:
+                break
+            if (account := await self.account(route.mailbox, fresh=fresh)) and accept(route, account):
+                return Recipient(route.mailbox, address, account)
         return None
 
     async def recipient(self, address: str) -> Recipient | None:

@@ -67,7 +67,13 @@ class Store:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Runs what every user of the store needs. The bookkeeper is started separately."""
-        jobs = (self.journal.run, self._directory.run, self._wakeups.run, self._announcer.run)
+        jobs = (
+            self.journal.run,
+            self._directory.run,
+            self._wakeups.run,
+            self._wakeups.send,
+            self._announcer.run,
+        )
         async with background(*jobs, self._leave_stranded_server):
             yield
 

@@ -4,6 +4,7 @@ The node that stored a message announces it. An announcement can be lost, so lis
 heard with each shard's last sequence, and look again at the mailboxes of a shard with a gap.
 """
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ from bridge.names import SHARDS, shard_of
 from bridge.streams import Stream
 
 _AUDIT_SECONDS = 1.0
+_GATHER_SECONDS = 0.005
 
 # Called with the sequence that was stored, or with 0 when anything may have been.
 Listener = Callable[[int], None]
@@ -29,14 +31,26 @@ class Wakeups:
         self._link = link
         self._mailboxes = mailboxes
         self._subject = link.names.subject("wake")
+        self._unsent: list[str] = []
+        self._due = asyncio.Event()
         self._subscribed = False
         self._heard: list[set[int]] = [set() for _ in range(SHARDS)]
         # The last two readings of every shard's last sequence. What lies between has had time to be announced.
         self._readings: list[list[int]] = []
 
-    async def announce(self, mailbox: str, seq: int) -> None:
+    def announce(self, mailbox: str, seq: int) -> None:
         self._wake(mailbox, seq)
-        await self._link.tell(self._subject, f"{mailbox} {seq} {self._link.node}".encode())
+        self._unsent.append(f"{mailbox}:{seq}")
+        self._due.set()
+
+    async def send(self) -> None:
+        """The first announcement goes out at once. Those that follow closely share a message."""
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            unsent, self._unsent = self._unsent, []
+            await self._link.tell(self._subject, " ".join([self._link.node, *unsent]).encode())
+            await asyncio.sleep(_GATHER_SECONDS)
 
     async def listen(self, mailbox: str, listener: Listener) -> None:
         self.listeners.setdefault(mailbox, set()).add(listener)
@@ -50,10 +64,11 @@ class Wakeups:
             del self.listeners[mailbox]
 
     async def _on_announcement(self, msg: Msg) -> None:
-        mailbox, seq, node = msg.data.decode().split(" ")
-        self._heard[shard_of(mailbox)].add(int(seq))
-        if node != self._link.node:
-            self._wake(mailbox, int(seq))
+        node, *stored = msg.data.decode().split(" ")
+        for mailbox, seq in (item.split(":") for item in stored):
+            self._heard[shard_of(mailbox)].add(int(seq))
+            if node != self._link.node:
+                self._wake(mailbox, int(seq))
 
     def _wake(self, mailbox: str, seq: int) -> None:
         for listener in self.listeners.get(mailbox, ()):

@@ -22,6 +22,9 @@ from mediator.settings import Settings
 from mediator.telemetry.environment import read_plan
 from mediator.telemetry.start import telemetry
 
+# At the default of 700, the requests in flight are walked again and again.
+_ALLOCATIONS_PER_COLLECTION = 10_000
+
 
 class Stop:
     """A request to stop. Before the node is serving it cancels the start; after that, work is finished first."""
@@ -66,6 +69,7 @@ async def node(
             async with edge(services, listener, stop.asked):
                 # What was loaded at start stays for good, and need not be walked by every collection.
                 gc.freeze()
+                gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
                 yield services
                 # Counted from the signal, because workers have served the same delay by now.
                 passed = max(0.0, time.monotonic() - stop.asked_at)

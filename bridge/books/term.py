@@ -16,6 +16,7 @@ from bridge.books.index import Index, label_of
 from bridge.books.lease import Checkpoint, Deposed, Lease
 from bridge.books.ledger import Ledger, outcome_id
 from bridge.books.removal import Removals
+from bridge.books.waiting import Waiting
 from bridge.concurrency import each
 from bridge.connection import Link
 from bridge.consumers import Cursor
@@ -74,8 +75,7 @@ class Term:
         self._known_through = list(checkpoint.mail)
         self._retention = float("inf")
         self._unwritten: deque[list[Event]] = deque()
-        self._unannounced: set[str] = set()
-        self._unannounced_live: set[str] = set()
+        self._waiting = Waiting(self.presence)
         self._saved = records.encode(checkpoint)
         self._saved_at = self._reconciled_at = self._summed_at = float("-inf")
 
@@ -175,7 +175,7 @@ class Term:
             self._removals.add(entry.mailbox, entry.id)
         recent = time.time() - _RECENT_SECONDS
         known = self._known_through[shard]
-        self._unannounced.update(e.mailbox for e in entries if e.seq > known or e.accepted > recent)
+        self._waiting.unannounced.update(e.mailbox for e in entries if e.seq > known or e.accepted > recent)
         return len(batch) == _STEP
 
     async def _read_journal(self) -> bool:
@@ -204,14 +204,9 @@ class Term:
         return len(due) == _STEP
 
     async def _announce(self) -> None:
-        """Mail for a live socket is announced as waiting only if it is still there when the socket has gone."""
-        changed = self.presence.changes() & self._unannounced_live
-        self._unannounced_live -= changed
-        mailboxes, self._unannounced = list(self._unannounced | changed), set()
-        self._unannounced_live.update(mailbox for mailbox in mailboxes if mailbox in self.presence)
-        offline = [mailbox for mailbox in mailboxes if mailbox not in self.presence]
-        for start in range(0, len(offline), _STEP):
-            self._ledger.waiting(offline[start : start + _STEP], time.time())
+        due = self._waiting.due()
+        for start in range(0, len(due), _STEP):
+            self._ledger.waiting(due[start : start + _STEP], time.time())
             await anyio.lowlevel.checkpoint()
 
     async def _write(self) -> None:

@@ -6,15 +6,14 @@ from typing import Any, TypeVar
 
 import base58
 import msgspec
+import pybase64
 
 from mediator.didcomm.errors import BAD_DID, BAD_MESSAGE, EnvelopeError
 from mediator.didcomm.limits import MAX_ATTACHED_JSON_DEPTH, MAX_JSON_DEPTH
 
 T = TypeVar("T")
 
-_TO_URLSAFE = bytes.maketrans(b"+/", b"-_")
 _BASE58_DIGITS = bytes(base58.BITCOIN_ALPHABET.find(byte) % 256 for byte in range(256))
-_NOT_OPENING = bytes(set(range(256)) - set(b"[{"))
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
@@ -23,14 +22,15 @@ _DIGITS_OF_LARGEST_NUMBER = b"0" * 309
 
 
 def to_base64url(data: bytes) -> str:
-    # msgspec's base64 is faster than the standard library's, fourfold when decoding.
-    return msgspec.json.encode(data).translate(_TO_URLSAFE, b'"=').decode()
+    return pybase64.b64encode_as_string(data, b"-_").rstrip("=")
 
 
 def from_base64(text: str, code: str = BAD_MESSAGE) -> bytes:
     """Decode either alphabet, padded or not."""
     try:
-        return msgspec.convert(text.replace("-", "+").replace("_", "/") + "=" * (-len(text) % 4), bytes)
+        return pybase64.b64decode(
+            text.replace("-", "+").replace("_", "/") + "=" * (-len(text) % 4), None, True
+        )
     except ValueError:
         raise EnvelopeError("A value is not valid base64.", code) from None
 
@@ -57,7 +57,8 @@ def _base58_number(digits: bytes) -> int:
 
 
 def check_depth(data: bytes, limit: int = MAX_JSON_DEPTH) -> None:
-    if len(data.translate(None, _NOT_OPENING)) <= limit:
+    # Counts opening brackets. `replace` finds them with memchr, many times faster than `count`.
+    if len(data) - len(data.replace(b"[", b"", limit + 1).replace(b"{", b"", limit + 1)) <= limit:
         return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = unescaped.translate(_DEPTH_STEPS, _NOT_STRUCTURE).replace(b'""', b"")

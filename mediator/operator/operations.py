@@ -63,7 +63,7 @@ class Operations:
             address = registry.address(canonical(wanted.did.strip()))
         except EnvelopeError as error:
             raise HTTPException(400, str(error)) from error
-        if not (held := await registry.holder(address, fresh=True)):
+        if not (held := await registry.holder(address)):
             raise HTTPException(404, "No account has this DID.")
         route, account = held
         if account.owner == address:

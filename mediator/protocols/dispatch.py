@@ -6,10 +6,9 @@ import re
 import time
 from dataclasses import dataclass
 
-import anyio
 
 from bridge.errors import StoreFull, Unavailable
-from mediator.didcomm.envelope import Opened, sign, unpack
+from mediator.didcomm.envelope import sign, unpack
 from mediator.didcomm.errors import BAD_CRYPTO, EnvelopeError, ResolutionBusy
 from mediator.didcomm.message import ENCRYPTED_TYPE, SIGNED_TYPE, Message
 from mediator.protocols import admission, features, mediation, pickup, ping, problems, quirks, rates, routing
@@ -96,8 +95,9 @@ class Dispatcher:
     async def _answer(self, envelope: bytes, peer: Peer) -> Response:
         services, request, known_type, began = self.services, None, None, time.time_ns()
         try:
-            with anyio.fail_after(DEADLINE_SECONDS):
-                opened = await self._open(envelope)
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                tagless = services.settings.accept_tagless_authcrypt
+                opened = await unpack(envelope, services.identities, services.resolver, allow_tagless=tagless)
                 if opened.identity is None:
                     raise problems.malformed("Messages to the mediator must be encrypted.", BAD_CRYPTO)
                 request = Request(services, peer, opened, opened.identity, len(envelope))
@@ -110,11 +110,6 @@ class Dispatcher:
             response = self.refuse(_as_problem(error), request)
         services.instruments.answered(known_type, response.status, began)
         return response
-
-    async def _open(self, envelope: bytes) -> Opened:
-        services = self.services
-        tagless = services.settings.accept_tagless_authcrypt
-        return await unpack(envelope, services.identities, services.resolver, allow_tagless=tagless)
 
     async def _run(self, known_type: str | None, request: Request) -> Message | None:
         if known_type not in pickup.HANDLERS:

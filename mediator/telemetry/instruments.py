@@ -1,7 +1,6 @@
 """What the request path reports. Times are `time.time_ns()` readings."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
 from bridge.mail import Entry
 
@@ -9,10 +8,9 @@ from bridge.mail import Entry
 class Instruments:
     """Reports nothing. It stands where no exporter is configured."""
 
-    @contextmanager
-    def storing(self, mailbox: str, size: int) -> Iterator[str | None]:
+    def storing(self, mailbox: str, size: int) -> AbstractContextManager[str | None]:
         """Surrounds the storing of one message. Gives the `traceparent` to store with it, if any."""
-        yield None
+        return nullcontext()
 
     def delivered(self, entries: list[Entry], began: int, *, live: bool) -> None: ...
 
