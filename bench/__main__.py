@@ -2,6 +2,7 @@ import json
 import os
 import platform
 from pathlib import Path
+from statistics import median
 from typing import Annotated
 
 import typer
@@ -11,7 +12,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from bench import memory, scale, throughput
-from bench.figures import Figures, Run, exchange_us
+from bench.figures import Figures, Run, exchange_timings
 
 CASES = {
     "throughput": throughput.throughput,
@@ -36,8 +37,10 @@ def main(
     results: dict[str, Figures] = {"run": {"machine": machine | {"size": size}}}
     with Progress(transient=True, refresh_per_second=2) as progress:
         for name in progress.track(cases or list(CASES), description="cases"):
-            run = Run(progress, exchange_us(), size)
-            results[name] = {"unit": {"x25519_us": round(run.unit_us, 1)}} | uvloop.run(CASES[name](run))
+            timings = exchange_timings()
+            run = Run(progress, median(timings), size)
+            unit = {"x25519_us": round(run.unit_us, 1), "fastest_us": round(timings[0], 1)}
+            results[name] = {"unit": unit} | uvloop.run(CASES[name](run))
             output.write_text(json.dumps(results, indent=2) + "\n")
     table = Table("Case", "What", "Figures", caption=f"Also in {output}")
     for name, rows in results.items():

@@ -13,10 +13,12 @@ Figures = dict[str, Any]
 ROUNDS = 3
 
 
-def exchange_us() -> float:
-    """One X25519 key agreement, with both keys loaded. The median of several timings, as the machine's speed varies."""
+def exchange_timings() -> list[float]:
+    """Microseconds for one X25519 key agreement with both keys loaded, timed repeatedly, fastest first."""
     ours, theirs = X25519PrivateKey.generate(), X25519PrivateKey.generate().public_key()
-    return sorted(timeit.repeat(lambda: ours.exchange(theirs), number=2000, repeat=9))[4] / 2000 * 1e6
+    return sorted(
+        t / 2000 * 1e6 for t in timeit.repeat(lambda: ours.exchange(theirs), number=2000, repeat=31)
+    )
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,11 @@ class Intake:
         if large and to.account.large_until < until:
             await self._registry.mark_large(mailbox, until + self._limits.retention_seconds / 10)
         crowded = self._quota.is_crowded(await self._quota.fill_with(mailbox, size))
-        if not (large or crowded or to.account.large_until > now):
+        only_small = not large and to.account.large_until <= now
+        if only_small and not crowded:
             return await self._store(mailbox, record, headers)
         async with self._quota.locks[mailbox]:
-            if await self._quota.admit(mailbox, size, retry_key):
+            if await self._quota.admit(mailbox, size, retry_key, only_small=only_small):
                 await self._store(mailbox, record, headers)
                 self._quota.stored(mailbox, size, retry_key)
         return None

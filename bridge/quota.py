@@ -47,6 +47,7 @@ class Quota:
     def __init__(self, mailboxes: Mailboxes, limits: Limits) -> None:
         self._mailboxes = mailboxes
         self._limits = limits
+        self._small_bytes = limits.mailbox_bytes // limits.mailbox_messages
         self._fills = [_Fill() for _ in range(SHARDS)]
         self._usage: TTLCache[str, _Usage] = TTLCache(
             200_000, _USAGE_SECONDS, getsizeof=lambda usage: min(usage.count + 1, 200_000)
@@ -56,7 +57,7 @@ class Quota:
 
     def is_large(self, size: int) -> bool:
         """Messages that are not large cannot pass the limit in bytes before they reach the limit in number."""
-        return size * self._limits.mailbox_messages > self._limits.mailbox_bytes
+        return size > self._small_bytes
 
     async def fill_with(self, mailbox: str, size: int) -> float:
         """How full the mailbox's shard would be with this message."""
@@ -73,14 +74,14 @@ class Quota:
     def is_crowded(fill: float) -> bool:
         return fill > _CROWDED
 
-    async def admit(self, mailbox: str, size: int, retry_key: str) -> bool:
+    async def admit(self, mailbox: str, size: int, retry_key: str, *, only_small: bool) -> bool:
         """Raises if the message does not fit. Returns false if it does not because it is there already."""
         subject = self._mailboxes.subject(mailbox)
         state = await self._mailboxes.stream(mailbox).state(subject)
         count = state.subjects.get(subject, 0)
         fill = (state.bytes + size + _STORED_OVERHEAD) / self._limits.shard_bytes
         allowed = min(self._limits.mailbox_bytes, share(self._limits.shard_bytes, fill))
-        if count * self._limits.message_bytes + size <= allowed:
+        if count * (self._small_bytes if only_small else self._limits.message_bytes) + size <= allowed:
             return True
         if not count and fill <= _RESERVE and size <= self._limits.mailbox_bytes:
             return True

@@ -12,7 +12,7 @@ from bridge.limits import Limits
 
 log = logging.getLogger(__name__)
 
-_ROUND_SECONDS = 0.2
+_ROUND_SECONDS = 0.25
 
 
 class Bookkeeper:

@@ -6,7 +6,6 @@ import re
 import time
 from dataclasses import dataclass
 
-
 from bridge.errors import StoreFull, Unavailable
 from mediator.didcomm.envelope import sign, unpack
 from mediator.didcomm.errors import BAD_CRYPTO, EnvelopeError, ResolutionBusy
