@@ -50,4 +50,6 @@ def main(
     Console().print(table)
 
 
-typer.run(main)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(main)
+app()

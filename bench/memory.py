@@ -8,6 +8,7 @@ from itertools import cycle, islice
 
 import nats
 from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
 
 from bench.figures import Figures, Run, percentiles
 from bench.target import Target, target
@@ -22,6 +23,7 @@ async def _live(running: Target, wallet: Wallet) -> ClientConnection:
     )
     await socket.send(wallet.go_live())
     if not (await wallet.open(await socket.recv(decode=False))).body.get("live_delivery"):
+        socket.transport.abort()
         raise RuntimeError("a socket was refused live delivery")
     return socket
 
@@ -33,7 +35,7 @@ async def _all_live(running: Target, wallets: list[Wallet]) -> list[ClientConnec
         for _ in range(60):
             try:
                 return await _live(running, wallet)
-            except (RuntimeError, OSError):
+            except (RuntimeError, OSError, WebSocketException):
                 await asyncio.sleep(1)
         raise RuntimeError("a wallet could not go live")
 
@@ -63,6 +65,7 @@ async def sockets(run: Run) -> Figures:
         }
         for socket in opened:
             socket.transport.abort()
+        await asyncio.gather(*(socket.wait_closed() for socket in opened))
         began = time.monotonic()
         opened = await _all_live(running, wallets)
         seconds = time.monotonic() - began

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import anyio
@@ -19,6 +19,7 @@ from mediator.protocols.request import Peer, Pushes
 IDLE_SECONDS = 300
 STALLED_SECONDS = 60
 LIVE_ACCOUNTS = 32
+_QUEUED_BYTES = 16 * 1024
 
 # The label in metrics of each close that the mediator begins, with its code and reason.
 CLOSES = {
@@ -97,6 +98,8 @@ class Sockets:
         self._limit = limit
         self._per_client = max(1, limit // 2) if dispatcher.services.settings.rate_limit else limit
         self._open = 0
+        # After a restart every wallet goes live at once, and few would ask again. So small frames wait their turn.
+        self._turns = asyncio.Semaphore(max(1, dispatcher.services.settings.max_requests // 4))
         self._by_client: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -139,10 +142,10 @@ class Sockets:
             return "idle"
         if event["type"] != "websocket.receive":
             return _close_label(event)
+        envelope = event.get("bytes") or event.get("text", "").encode()
         async with connection.sending:
-            response = await self._dispatcher.handle(
-                event.get("bytes") or event.get("text", "").encode(), peer
-            )
+            async with self._turns if len(envelope) <= _QUEUED_BYTES else nullcontext():
+                response = await self._dispatcher.handle(envelope, peer)
             if response.body:
                 await connection.send(response.body, binary=response.binary)
         return None

@@ -115,3 +115,12 @@ def test_idle_sockets_and_drained_mailboxes_hold_no_consumer(start_mediator, cle
     eventually(
         lambda: {stream["state"]["consumer_count"] for stream in mail_streams(node.nats_url)} == {1}, 10
     )
+
+
+def test_a_wave_of_sockets_goes_live_without_a_refusal(start_mediator, cleanup):
+    bob = Agent.enrolled(start_mediator(MAX_REQUESTS=4))
+    sockets = [cleanup.enter_context(bob.socket()) for _ in range(50)]
+    frame = bob.seal(PICKUP + "live-delivery-change", {"live_delivery": True})
+    for socket in sockets:
+        socket.send(frame)
+    assert [bob.next_message(socket).body.get("live_delivery") for socket in sockets] == [True] * 50
