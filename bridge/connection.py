@@ -13,7 +13,6 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 import anyio
 import nats.errors
@@ -25,6 +24,7 @@ from bridge.dialling import explain
 from bridge.errors import Denied, Unavailable
 from bridge.names import Names
 from bridge.options import NatsOptions, without_credentials
+from bridge.tuned_client import TunedClient
 
 log = logging.getLogger(__name__)
 # nats-py's way of starting TLS makes asyncio warn, harmlessly, whenever a server hangs up.
@@ -44,29 +44,6 @@ class NoResponders(Unavailable):
     """Nothing listens on the subject."""
 
 
-class _Client(Client):
-    _direct: tuple[int, Callable[[Msg], None]] | None = None
-
-    def take_directly(self, subscription: Subscription, take: Callable[[Msg], None]) -> None:
-        """Hands a subscription's messages over as they are parsed, without its queue and its task."""
-        self._direct = subscription._id, take
-
-    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
-        if self._direct is None or sid != self._direct[0]:
-            return await super()._process_msg(sid, subject, reply, data, headers)
-        parsed = await self._process_headers(headers) if headers else None
-        return self._direct[1](Msg(self, subject.decode(), reply.decode(), data, parsed))
-
-    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
-        # An account's own limit comes in a later INFO. Whoever exceeds it is disconnected.
-        self._max_payload = info.get("max_payload", self._max_payload)
-        await super()._process_info(info, initial_connection)
-
-    def forget_unsent(self) -> None:
-        """Closing would wait for it to be sent, and leave the socket and its tasks behind when that fails."""
-        self._pending, self._pending_data_size = [], 0
-
-
 class Link:
     def __init__(self, options: NatsOptions) -> None:
         self.options = options
@@ -75,7 +52,7 @@ class Link:
         # Rises with every connection. What was learnt under an earlier value may be untrue.
         self.generation = 0
         self.connected = False
-        self.client = _Client()
+        self.client = TunedClient()
         self._url = ""
         self._inbox = f"_INBOX.{options.prefix}.{self.node}."
         self._tokens = itertools.count()
@@ -98,7 +75,7 @@ class Link:
         raise kind("; ".join(failures))
 
     async def _dial(self, url: str) -> None:
-        client, lost, causes = _Client(), asyncio.Event(), list[Exception]()
+        client, lost, causes = TunedClient(), asyncio.Event(), list[Exception]()
 
         async def on_error(error: Exception) -> None:
             causes[:] = [error]
