@@ -14,7 +14,7 @@ from bridge.concurrency import background
 from bridge.embedded import stop_with_parent
 from bridge.errors import SetupError
 from bridge.events import decode_batch
-from bridge.store import connected
+from bridge.store import connected, patiently
 from bridge.streams import Stream, call
 from mediator.opening import embedded_server, keys_for, open_store
 from mediator.settings import load_settings
@@ -156,7 +156,9 @@ async def _checkpoint_stored(store, term):
 
 
 async def streams_of(link):
-    return {stream["config"]["name"]: stream for stream in (await call(link, "STREAM.LIST"))["streams"] or ()}
+    # A cluster holds the list back for seconds while a stream has no leader.
+    listed = await patiently(lambda: call(link, "STREAM.LIST"))
+    return {stream["config"]["name"]: stream for stream in listed["streams"] or ()}
 
 
 async def change_stream(link, name, **changes):

@@ -148,7 +148,7 @@ async def test_work_that_is_cancelled_at_any_step_can_be_done_again(store, opera
         assert [mail.payload for mail in await store.pickup.fetch(owner.mailbox, 10)] == [b"1", b"3", b"4"]
         if not reached:
             break
-    assert step >= 2
+    assert step >= (1 if operation == "accept" else 2), "accepting is one request, the others several"
 
 
 async def test_requests_behind_a_full_buffer_all_end_and_the_link_recovers(nats_server, cleanup):
