@@ -19,6 +19,7 @@ from bridge.mailboxes import Mailboxes
 from bridge.ordering import Attempts
 from bridge.quota import Quota
 from bridge.streams import Stored
+from bridge.versions import keeps_purges, parse_version
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +155,7 @@ class Pickup:
             unknown = [key for key in named if key not in delivered and issued_for(keys, mailbox, key)]
             found = await each(lambda key: self._entry(mailbox, key), unknown)
             entries = [delivered[key][0] for key in named if key in delivered] + list(filter(None, found))
-            oldest = [] if self._mailboxes.replicated else list(takewhile(named.__contains__, delivered))
+            oldest = list(takewhile(named.__contains__, delivered)) if self._deletes_at_once else []
             await self._remove(mailbox, entries, "acknowledged", [delivered[key][0] for key in oldest])
             if drain:
                 await self._advance(mailbox, drain, named)
@@ -163,6 +164,12 @@ class Pickup:
                 if attempts.counts:
                     self._attempts[mailbox] = attempts
             return entries
+
+    @property
+    def _deletes_at_once(self) -> bool:
+        version = parse_version(str(self._link.client.connected_server_version))
+        # In another domain, the streams are on a server whose version is not known here.
+        return keeps_purges(version) and not (self._mailboxes.replicated or self._link.options.domain)
 
     async def _entry(self, mailbox: str, message_id: str) -> Entry | None:
         found = await self._mailboxes.find(mailbox, message_id)

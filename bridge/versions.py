@@ -24,3 +24,8 @@ def objection(version: Version, *, replicated: bool) -> str | None:
             "and enforce the mailbox limits. Upgrade it."
         )
     return None
+
+
+def keeps_purges(version: Version) -> bool:
+    """Whether a purge by subject outlasts a crash. After one on 2.10.27, a stream's oldest messages came back."""
+    return version >= (2, 14, 1)
