@@ -116,4 +116,5 @@ async def target(*args: str, **settings: str) -> AsyncIterator[Target]:
             await running.start()
             yield running
         finally:
-            running.stop()
+            # In a thread, so that a receiver in this process can take the last exports.
+            await asyncio.to_thread(running.stop)

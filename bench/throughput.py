@@ -5,7 +5,9 @@ import os
 import signal
 import time
 from collections import defaultdict
+from dataclasses import replace
 from itertools import cycle, islice
+from statistics import median
 
 import nats
 from aiohttp import web
@@ -17,6 +19,7 @@ from bench.traffic import CONNECTIONS, Connection, Cost, Load, Wallet, letter
 from bridge.names import Names
 
 WALLETS, FORWARDS, POLLS, PUSHES = 500, 10_000, 4000, 300
+PAIRS = 11
 
 
 async def _round(run: Run, load: Load, costs: dict[str, list[Cost]]) -> list[Wallet]:
@@ -83,13 +86,20 @@ async def throughput(run: Run) -> Figures:
     return figures | {"live": min(live, key=lambda found: found["p50_ms"])}
 
 
-async def _compare(run: Run, first: Target, second: Target) -> list[Figures]:
-    """In alternating rounds, so that a drift in the machine's speed hits both alike."""
+async def _compare(run: Run, first: Target, second: Target) -> Figures:
+    """The second's figures over the first's: the median of short, alternating rounds, as the machine's speed drifts."""
     costs: list[dict[str, list[Cost]]] = [defaultdict(list), defaultdict(list)]
-    for _ in range(ROUNDS):
+    for _ in range(PAIRS):
         for running, measured in zip((first, second), costs, strict=True):
-            await _round(run, Load(running, run.progress), measured)
-    return [{name: run.best(rounds) for name, rounds in measured.items()} for measured in costs]
+            await _round(replace(run, size=run.size / 5), Load(running, run.progress), measured)
+    pairs = {name: list(zip(costs[0][name], costs[1][name], strict=True)) for name in costs[0]}
+    return {
+        f"{figure}_ratio": {
+            name: round(median(getattr(b, figure) / getattr(a, figure) for a, b in rounds), 2)
+            for name, rounds in pairs.items()
+        }
+        for figure in ("cpu_us", "per_second")
+    }
 
 
 async def tracing(run: Run) -> Figures:
@@ -103,20 +113,12 @@ async def tracing(run: Run) -> Figures:
     receiver = await asyncio.get_running_loop().create_server(web.Server(receive), "127.0.0.1", 0)
     endpoint = f"http://127.0.0.1:{receiver.sockets[0].getsockname()[1]}"
     async with target() as plain, target(OTEL_EXPORTER_OTLP_ENDPOINT=endpoint) as traced:
-        without, with_tracing = await _compare(run, plain, traced)
-        receiver.close()
-    added = {
-        name: round(100 * (with_tracing[name]["cpu_us"] / without[name]["cpu_us"] - 1), 1) for name in without
-    }
-    return {"added_percent": added, "exported": {"trace_bytes": exported["/v1/traces"]}}
+        ratios = await _compare(run, plain, traced)
+    receiver.close()
+    return ratios | {"exported": {"trace_bytes": exported["/v1/traces"]}}
 
 
 async def workers(run: Run) -> Figures:
     async with target() as one, target("--workers", "2") as two:
         await two.settle()
-        single, double = await _compare(run, one, two)
-    return {
-        f"{count}_{name}": figures
-        for count, found in (("one", single), ("two", double))
-        for name, figures in found.items()
-    }
+        return await _compare(run, one, two)
