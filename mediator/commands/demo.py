@@ -13,6 +13,7 @@ from rich.console import Console
 from bridge.concurrency import background
 from bridge.errors import SetupError
 from mediator.app import Running, mediator
+from mediator.client import WalletError
 from mediator.demo import simulate, tell_story
 from mediator.node import Stop
 from mediator.operator.token import operator_token
@@ -33,7 +34,10 @@ def demo(
     configure_logging("warning")
     if console and url:
         raise SetupError("--console takes no URL: sample traffic goes only to a temporary mediator.")
-    uvloop.run(_sample_console() if console else _demo(url))
+    try:
+        uvloop.run(_sample_console() if console else _demo(url))
+    except WalletError as error:
+        raise SetupError(f"The demo stopped. {error}") from error
 
 
 async def _sample_console() -> None:
@@ -54,6 +58,8 @@ async def _sample_console() -> None:
 
 async def _demo(url: str | None) -> None:
     console, local = Console(), load_settings().listen.url
+    if url and not await _is_mediator(url):
+        raise SetupError(f"No mediator answers at {url!r}. Give the URL of its public edge, such as {local}.")
     if url := url or (local if await _is_mediator(local) else None):
         await tell_story(url, console)
         return
@@ -64,7 +70,9 @@ async def _demo(url: str | None) -> None:
 
 async def _is_mediator(url: str) -> bool:
     with suppress(aiohttp.ClientError, TimeoutError):
-        async with aiohttp.request("GET", f"{url}/did", timeout=aiohttp.ClientTimeout(2)) as response:
+        async with aiohttp.request(
+            "GET", f"{url.rstrip('/')}/did", timeout=aiohttp.ClientTimeout(2)
+        ) as response:
             return (await response.read()).startswith(b"did:")
     return False
 

@@ -121,3 +121,10 @@ def test_the_demo_uses_a_running_mediator_or_a_temporary_one(mediator, make_medi
     assert (against_running.returncode, alone.returncode) == (0, 0), against_running.stderr + alone.stderr
     assert ("temporary" in against_running.stdout, "temporary" in alone.stdout) == (False, True)
     assert list(idle.folder.iterdir()) == []
+
+
+def test_the_demo_says_why_it_cannot_run(start_mediator):
+    closed = start_mediator(REGISTRATION="invitation")
+    assert "The demo stopped" in refusal(closed.run("demo", closed.url + "/"))
+    for wrong in (closed.operator_url, "nonsense"):
+        assert "No mediator answers" in refusal(closed.run("demo", wrong))
