@@ -165,3 +165,14 @@ def test_a_collector_that_never_answers_holds_up_neither_mail_nor_a_stop(start_m
     assert agent.drain() == names
     assert node.stop() == 0
     assert node.log.count("telemetry is not being exported in full: Queue full") == 1
+
+
+def test_a_cut_socket_is_counted_apart_from_a_clean_close(start_mediator, collector):
+    sink = collector("http/protobuf")
+    bob = Agent.enrolled(start_mediator(**sink.settings))
+    for cut in (True, True, False):
+        with bob.socket() as connection:
+            bob.go_live(connection)
+            if cut:
+                connection.socket.shutdown(socket.SHUT_RDWR)
+    eventually(lambda: [sink.value("sockets.closed", reason=why) for why in ("cut", "closed")] == [2, 1])
