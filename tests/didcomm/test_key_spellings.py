@@ -2,6 +2,7 @@ import nacl.bindings
 import pytest
 from joserfc.jwk import import_key
 
+from mediator.didcomm.encoding import to_base64url
 from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.keys import AGREEMENT_CURVES, PrivateKey, PublicKey
 
@@ -55,6 +56,16 @@ def test_a_private_key_must_match_its_public_half():
     one, other = (PrivateKey.generate("X25519").to_jwk() for _ in range(2))
     with pytest.raises(EnvelopeError, match="does not match"):
         PrivateKey.from_jwk({**one, "d": other["d"]})
+
+
+@pytest.mark.parametrize("size", [0, 31, 33])
+@pytest.mark.parametrize("curve", ["X25519", "Ed25519"])
+def test_a_key_of_the_wrong_length_is_refused(curve, size):
+    jwk, wrong = PrivateKey.generate(curve).to_jwk(), to_base64url(b"\x09" * size)
+    with pytest.raises(EnvelopeError, match="not on its curve"):
+        PublicKey.from_jwk({**jwk, "x": wrong})
+    with pytest.raises(EnvelopeError, match="not valid for its curve"):
+        PrivateKey.from_jwk({**jwk, "d": wrong})
 
 
 def test_secp256k1_is_for_verifying_only():
