@@ -8,6 +8,7 @@ import msgspec
 
 from bridge.connection import Link
 from bridge.errors import Conflict, MailboxFull, Rejected, StoreFull, Unavailable
+from bridge.headers import read_headers
 
 NO_MESSAGE = 10037
 STREAM_NOT_FOUND = 10059
@@ -174,8 +175,7 @@ class Stream:
             raise Rejected(got.error.err_code, got.error.description)
         if (found := got.message) is None:
             return None
-        lines = (line.partition(": ") for line in found.hdrs.decode().split("\r\n")[1:-2])
-        return Stored(found.subject, found.seq, {name: value for name, _, value in lines}, found.data)
+        return Stored(found.subject, found.seq, read_headers(found.hdrs), found.data)
 
     async def delete(self, seq: int) -> None:
         """Does nothing if the message is gone. Records are sealed, so there is no need to overwrite them."""

@@ -7,6 +7,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from bridge.headers import read_headers
+
 
 class TunedClient(Client):
     _direct: tuple[int, Callable[[Msg], None]] | None = None
@@ -18,7 +20,7 @@ class TunedClient(Client):
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         if self._direct is None or sid != self._direct[0]:
             return await super()._process_msg(sid, subject, reply, data, headers)
-        parsed = await self._process_headers(headers) if headers else None
+        parsed = read_headers(headers) if headers else None
         return self._direct[1](Msg(self, subject.decode(), reply.decode(), data, parsed))
 
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:

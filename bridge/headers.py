@@ -1,0 +1,13 @@
+"""The header block of a NATS message. nats-py's reader checks every character, at several times the cost."""
+
+
+def read_headers(block: bytes) -> dict[str, str]:
+    """A status from the server, as in `NATS/1.0 404 No Messages`, comes under `Status`."""
+    first, *lines = block.decode(errors="replace").split("\r\n")
+    headers = {}
+    for line in lines[:-2]:
+        name, _, value = line.partition(":")
+        headers[name] = value.strip()
+    if status := first.partition(" ")[2][:3]:
+        headers["Status"] = status
+    return headers
