@@ -8,7 +8,7 @@ import time
 
 import nats
 import pytest
-from nats_site import ROOT, Site, all_events, books_caught_up, fill, held, until
+from nats_site import ROOT, all_events, books_caught_up, fill, held, until
 
 from bridge.names import Names
 from bridge.provisioning import wanted_streams
@@ -25,11 +25,6 @@ ORDER = subprocess.run(
     text=True,
     check=True,
 ).stdout.split()
-
-
-@pytest.fixture
-def site(tmp_path, cleanup):
-    return Site(tmp_path, cleanup)
 
 
 @pytest.fixture(autouse=True)

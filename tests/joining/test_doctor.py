@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 from nats_secrets import Authority, Operator
-from nats_site import Server, Site, account, change_stream, debian_server, fill, streams_of
+from nats_site import Server, account, change_stream, debian_server, fill, streams_of
 
 from bridge.names import Names
 from bridge.permissions import for_node
@@ -21,11 +21,6 @@ from mediator.keyfile import create_keys, load_keys
 from mediator.settings import GIB, MIB
 from support.agent import Agent
 from support.waiting import free_port
-
-
-@pytest.fixture
-def site(tmp_path, cleanup):
-    return Site(tmp_path, cleanup)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import nats
 import pytest
 from nats_agent import NatsAgent
 from nats_secrets import Operator
-from nats_site import ROOT, Site
+from nats_site import ROOT
 from typer import Typer
 from typer.testing import CliRunner
 
@@ -29,11 +29,6 @@ from support.jetstream import events, with_nats
 from support.waiting import eventually, free_port
 
 TOKEN = "operator-token-for-tests"
-
-
-@pytest.fixture
-def site(tmp_path, cleanup):
-    return Site(tmp_path, cleanup)
 
 
 def printed(*arguments, **env):

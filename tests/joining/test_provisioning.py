@@ -7,7 +7,7 @@ import time
 
 import anyio
 import pytest
-from nats_site import Site, all_events, books_caught_up, change_stream, fill, held, logged, streams_of
+from nats_site import all_events, books_caught_up, change_stream, fill, held, logged, streams_of
 
 from bridge.concurrency import background
 from bridge.errors import Rejected, SetupError, StoreError
@@ -23,11 +23,6 @@ from support.node import clean_environment
 from support.waiting import eventually
 
 BOB = "did:example:bob"
-
-
-@pytest.fixture
-def site(tmp_path, cleanup):
-    return Site(tmp_path, cleanup)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from nats_secrets import Operator
-from nats_site import Server, Site, account, all_events, debian_server, fill, held, logged, streams_of
+from nats_site import Server, account, all_events, debian_server, fill, held, logged, streams_of
 
 from bridge.versions import objection, parse_version
 from bridge.webhook_queue import WebhookQueue
@@ -14,11 +14,6 @@ from support.nats_server import cluster
 from support.waiting import eventually, free_port
 
 SMALL = {"store_max_bytes": 64 * MIB, "registry_max_bytes": 8 * MIB, "events_max_bytes": 8 * MIB}
-
-
-@pytest.fixture
-def site(tmp_path, cleanup):
-    return Site(tmp_path, cleanup)
 
 
 async def test_a_domain(site):

@@ -7,7 +7,7 @@ import time
 import nkeys
 import pytest
 from nats_secrets import Authority, Nkey, Operator
-from nats_site import Site, until
+from nats_site import until
 
 from bridge.connection import Link
 from bridge.errors import SetupError, Unavailable
@@ -16,11 +16,6 @@ from support.waiting import eventually
 
 PASSWORD = "c0rrect/h@rse, battery"
 ENCODED = "c0rrect%2Fh%40rse%2C%20battery"
-
-
-@pytest.fixture
-def site(tmp_path, cleanup):
-    return Site(tmp_path, cleanup)
 
 
 @pytest.fixture
