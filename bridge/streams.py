@@ -31,7 +31,6 @@ class _Reply(msgspec.Struct):
 
 class _Stored(_Reply):
     seq: int = 0
-    duplicate: bool = False
 
 
 class State(msgspec.Struct):
