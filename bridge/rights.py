@@ -44,7 +44,7 @@ async def _user_info(link: Link) -> dict[str, Any]:
     # A server behind a leaf node answers too, sometimes first, but about the leaf node's own user.
     for _ in range(_TRIES):
         answer: dict[str, Any] = msgspec.json.decode((await link.request(USER_INFO)).data)
-        if answer["server"]["id"] == link.client._server_info["server_id"] and "data" in answer:
+        if answer["server"]["id"] == link.client.server_id and "data" in answer:
             return answer
     raise Unavailable("the server does not tell of this user")
 

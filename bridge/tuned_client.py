@@ -13,6 +13,10 @@ from bridge.headers import read_headers
 class TunedClient(Client):
     _direct: tuple[int, Callable[[Msg], None]] | None = None
 
+    @property
+    def server_id(self) -> str:
+        return str(self._server_info["server_id"])
+
     def take_directly(self, subscription: Subscription, take: Callable[[Msg], None]) -> None:
         """Hands a subscription's messages over as they are parsed, without its queue and its task."""
         self._direct = subscription._id, take
