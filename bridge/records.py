@@ -104,16 +104,21 @@ class StoreKeys:
 
     def seal(self, value: object, place: str) -> bytes:
         """`place` says where the record belongs. It opens nowhere else."""
+        return self.seal_packed(_pack(value), place)
+
+    def seal_packed(self, packed: bytes, place: str) -> bytes:
         salt = os.urandom(_SALT_BYTES)
-        sealed = self._cipher(self.current, salt).encrypt(_NONCE, _pack(value), place.encode())
+        sealed = self._cipher(self.current, salt).encrypt(_NONCE, packed, place.encode())
         return b"".join((_SEALED_VERSION, self.current.to_bytes(_GENERATION_BYTES), salt, sealed))
 
     def open(self, record: bytes, place: str, shape: type[T]) -> T:
+        return _unpack(self.open_packed(record, place), shape)
+
+    def open_packed(self, record: bytes, place: str) -> bytes:
         generation, body = _split(record)
         try:
-            plain = self._cipher(generation, body[:_SALT_BYTES]).decrypt(
+            return self._cipher(generation, body[:_SALT_BYTES]).decrypt(
                 _NONCE, body[_SALT_BYTES:], place.encode()
             )
         except InvalidTag as error:
             raise Unreadable("a record does not open with the storage key") from error
-        return _unpack(plain, shape)

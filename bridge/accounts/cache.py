@@ -9,7 +9,7 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import anyio
 
@@ -51,15 +51,21 @@ class RegistryCache:
         stored = await self.stream.last(self.root + key)
         return (self.open(stored, shape), stored.seq) if stored else (None, 0)
 
-    async def cached(self, key: str, shape: type[T], *, fresh: bool = False) -> T | None:
-        """A missing record is never cached, so a new one is seen at once."""
+    def at_hand(self, key: str, shape: type[T]) -> T | None:
+        """The record, if it is cached and the cache can be trusted."""
         age = time.monotonic() - self._checked_at
         if age > TRUST_SECONDS / 2:
             self._stale.set()
         trusted = age < TRUST_SECONDS and self._generation == self.link.generation
-        if trusted and not fresh and (value := self._cache.get(key)) is not None:
+        value: T | None = self._cache.get(key) if trusted else None
+        if value is not None:
             self._cache.move_to_end(key)
-            return cast(T, value)
+        return value
+
+    async def cached(self, key: str, shape: type[T], *, fresh: bool = False) -> T | None:
+        """A missing record is never cached, so a new one is seen at once."""
+        if (value := self.at_hand(key, shape)) is not None and not fresh:
+            return value
         evictions = self._evictions
         value, _ = await self.read(key, shape)
         # An eviction in between may have been meant for the very record that was read.

@@ -99,15 +99,26 @@ class Registry:
                 break
         return found
 
+    def _at_hand(self, name_hash: str) -> Recipient | None:
+        """The usual case, without a read: an active route to an account in good standing, both cached."""
+        route = self.records.at_hand(f"route.{name_hash}", Route)
+        if route and route.active:
+            account = self.records.at_hand(f"account.{route.mailbox}", Account)
+            if account and not (account.removed or account.blocked):
+                return Recipient(route.mailbox, name_hash, account)
+        return None
+
     async def recipient(self, name_hash: str) -> Recipient | None:
         """Where mail for this name goes, unless the account turns out to be blocked."""
-        found = await self._find(name_hash, lambda route, _: route.active)
+        found = self._at_hand(name_hash) or await self._find(name_hash, lambda route, _: route.active)
         if not found and (long := await self.behind_alias(name_hash)):
             return await self._find(long, lambda route, _: route.active)
         return found
 
     async def owner(self, name_hash: str) -> Recipient | None:
         """The account that this name signs in to."""
+        if (found := self._at_hand(name_hash)) and found.account.owner == name_hash:
+            return found
         return await self._find(name_hash, lambda _, account: account.owner == name_hash)
 
     async def spelling(self, name_hash: str) -> str | None:

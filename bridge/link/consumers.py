@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -17,7 +17,6 @@ IDLE_SECONDS = 30
 _SPREAD_SECONDS = 0.01
 
 
-@dataclass(slots=True)
 class Pulled(Stored):
     ack_subject: str
 
@@ -66,11 +65,12 @@ class Consumer:
             nonlocal room
             _, _, seq, delivered, _, pending = ack_tokens(msg.reply)
             self._delivered, self.pending = int(delivered), int(pending)
-            batch.append(Pulled(msg.subject, int(seq), msg.headers or {}, msg.data, msg.reply))
+            headers = msg.headers or {}
+            batch.append(Pulled(msg.subject, int(seq), headers, msg.data, msg.reply))
             if max_bytes:
                 # The server sends no status when the bytes come out even, so count as it does, and a bit more.
                 room -= len(msg.data) + len(msg.subject) + len(msg.reply) + 16
-                room -= sum(len(name) + len(value) + 4 for name, value in batch[-1].headers.items())
+                room -= len("".join([*headers, *headers.values()])) + 4 * len(headers)
                 self.spent = room <= 0
             return len(batch) == count or self.spent
 
@@ -96,6 +96,11 @@ class Consumer:
             # On a cluster, our server may not know the new consumer yet, although another has confirmed it.
             await anyio.sleep(_SPREAD_SECONDS)
             return await self._link.pull(subject, request, self._name, take)
+
+    async def acknowledge(self, ack_subjects: list[str]) -> None:
+        with suppress(Unavailable):  # The consumer ends with its connection.
+            for subject in ack_subjects:
+                await self._link.publish(subject)
 
     async def close(self) -> None:
         await self._link.notify(api_subject(self._link, self._operation("DELETE")))

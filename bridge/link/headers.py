@@ -1,4 +1,4 @@
-"""The header block of a NATS message. nats-py's reader checks every character, at several times the cost."""
+"""The header block of a NATS message. nats-py checks every character of one, at several times the cost."""
 
 
 def read_headers(block: bytes) -> dict[str, str]:
@@ -11,3 +11,10 @@ def read_headers(block: bytes) -> dict[str, str]:
     if status := first.partition(" ")[2][:3]:
         headers["Status"] = status
     return headers
+
+
+def write_headers(headers: dict[str, str]) -> bytes:
+    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    if not lines.count("\r") == lines.count("\n") == len(headers):
+        raise ValueError("a header holds a line break")
+    return f"NATS/1.0\r\n{lines}\r\n".encode()

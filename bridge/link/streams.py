@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -107,8 +106,7 @@ class _Got(_Reply):
 R = TypeVar("R", bound=_Reply)
 
 
-@dataclass(slots=True)
-class Stored:
+class Stored(msgspec.Struct, gc=False):
     subject: str
     seq: int
     headers: dict[str, str]

@@ -1,5 +1,6 @@
 """The changes to nats-py's client that reach into its private parts."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,10 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from bridge.link.headers import read_headers
+from bridge.link.headers import read_headers, write_headers
+
+# With more than this waiting to be sent, nats-py decides whether a publisher has to wait.
+_QUICK_BYTES = 256 * 1024
 
 
 class TunedClient(Client):
@@ -20,6 +24,25 @@ class TunedClient(Client):
     def take_directly(self, subscription: Subscription, take: Callable[[Msg], None]) -> None:
         """Hands a subscription's messages over as they are parsed, without its queue and its task."""
         self._direct = subscription._id, take
+
+    async def publish(
+        self, subject: str, payload: bytes = b"", reply: str = "", headers: dict[str, str] | None = None
+    ) -> None:
+        """The usual case in one step, for a third of the cost."""
+        size, flushes = len(payload), self._flush_queue
+        fits = self._pending_data_size + size <= _QUICK_BYTES and size <= self._max_payload
+        if not (fits and flushes and self._status == Client.CONNECTED and self._skip_subject_validation):
+            return await super().publish(subject, payload, reply, headers)
+        if headers:
+            block = write_headers(headers)
+            line = f"HPUB {subject} {reply} {len(block)} {len(block) + size}\r\n"
+        else:
+            block, line = b"", f"PUB {subject} {reply} {size}\r\n"
+        self._pending.append(command := b"".join((line.encode(), block, payload, b"\r\n")))
+        self._pending_data_size += len(command)
+        if flushes.empty():
+            flushes.put_nowait(asyncio.Future())
+        return None
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         if self._direct is None or sid != self._direct[0]:

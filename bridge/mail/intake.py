@@ -1,8 +1,8 @@
 """Taking mail in."""
 
 import asyncio
-from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
+
+from msgspec import Struct
 
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import Registry
@@ -18,8 +18,7 @@ from bridge.mail.record import HEADER, RETRY_HEADER, TRACE_HEADER, Entry, compos
 from bridge.mail.wakeups import Wakeups
 
 
-@dataclass(frozen=True, slots=True)
-class Accepted:
+class Accepted(Struct, frozen=True):
     # False for a retry of a message that was stored before.
     new: bool
     # None for a retry whose original has left the mailbox.
@@ -29,17 +28,17 @@ class Accepted:
         return self.new
 
 
-@dataclass(slots=True, weakref_slot=True)
-class _Gate:
+class _Gate(Struct):
     """Orders one mailbox's forwards in this process: unchecked writes overlap, and a checked one runs alone."""
 
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    forwards: int = 0
     unchecked: int = 0
+    # Made for the first checked write. Most gates see none.
+    lock: asyncio.Lock | None = None
     clear: asyncio.Event | None = None
 
 
-@dataclass(slots=True)
-class _Record:
+class _Record(Struct):
     size: int
     headers: dict[str, str]
     body: bytes
@@ -62,7 +61,7 @@ class Intake:
         self._wakeups = wakeups
         self._limits = limits
         self._disk = Disk(limits.store_folder)
-        self._gates: WeakValueDictionary[str, _Gate] = WeakValueDictionary()
+        self._gates: dict[str, _Gate] = {}
 
     async def accept(
         self, to: Recipient, payload: bytes, *, expires: float | None = None, trace: str | None = None
@@ -82,25 +81,33 @@ class Intake:
 
         large = self._quota.is_large(size)
         self._disk.claim(size)
+        gate = self._gates.setdefault(mailbox, _Gate())
+        gate.forwards += 1
         try:
             if large and to.account.large_until < until:
                 await self._registry.mark_large(mailbox, until + self._limits.retention_seconds / 10)
             only_small = not large and to.account.large_until <= now
-            return await self._admit(to, _Record(size, headers, body), only_small=only_small)
+            return await self._admit(to, _Record(size, headers, body), gate, only_small=only_small)
         finally:
+            gate.forwards -= 1
+            if not gate.forwards:
+                del self._gates[mailbox]
             self._disk.release(size)
 
-    async def _admit(self, to: Recipient, record: _Record, *, only_small: bool) -> Accepted:
+    async def _admit(self, to: Recipient, record: _Record, gate: _Gate, *, only_small: bool) -> Accepted:
         on_defaults = to.account.max_messages is None and to.account.max_bytes is None
         plain = only_small and on_defaults and not await self._quota.is_crowded_with(to.mailbox, record.size)
-        gate = self._gates.get(to.mailbox) or self._gates.setdefault(to.mailbox, _Gate())
-        async with gate.lock:
-            if not (plain and self._counting.may_skip(to.mailbox)):
-                if gate.unchecked:
-                    gate.clear = asyncio.Event()
-                    await gate.clear.wait()
-                return await self._store_checked(to, record, only_small=only_small)
-            gate.unchecked += 1
+        # Behind a checked write, the decision waits for what that write finds.
+        queues = gate.lock is not None
+        if queues or not (plain and self._counting.may_skip(to.mailbox)):
+            gate.lock = gate.lock or asyncio.Lock()
+            async with gate.lock:
+                if not (queues and plain and self._counting.may_skip(to.mailbox)):
+                    if gate.unchecked:
+                        gate.clear = asyncio.Event()
+                        await gate.clear.wait()
+                    return await self._store_checked(to, record, only_small=only_small)
+        gate.unchecked += 1
         try:
             return await self._store(to.mailbox, record.headers, record.body)
         finally:

@@ -185,9 +185,9 @@ class Pickup:
         return found[0] if found else None
 
     async def _advance(self, mailbox: str, drain: _Drain, acknowledged: set[str]) -> None:
-        for key in acknowledged & drain.unacknowledged.keys():
-            await self._link.tell(drain.unacknowledged.pop(key)[1])
+        subjects = [drain.unacknowledged.pop(key)[1] for key in acknowledged & drain.unacknowledged.keys()]
         if drain.unacknowledged or drain.consumer.pending:
+            await drain.consumer.acknowledge(subjects)
             self._drains[mailbox] = drain
         else:
             await drain.consumer.close()

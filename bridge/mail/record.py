@@ -2,7 +2,7 @@
 
 import hmac
 import re
-from dataclasses import dataclass
+from functools import lru_cache
 
 import msgspec
 
@@ -26,8 +26,11 @@ class _Body(msgspec.Struct):
     payload: bytes
 
 
-@dataclass(slots=True)
-class Entry:
+# Mail is never written back, so it needs none of the care for unknown fields that other records get.
+_PACK, _UNPACK = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(_Body).decode
+
+
+class Entry(msgspec.Struct, gc=False):
     """All that is known of a message without opening it. Times are seconds since the epoch."""
 
     id: str
@@ -43,8 +46,7 @@ class Entry:
     generation: int = FIRST_GENERATION
 
 
-@dataclass(slots=True)
-class Mail:
+class Mail(msgspec.Struct, gc=False):
     entry: Entry
     payload: bytes
 
@@ -56,35 +58,44 @@ def compose(
     header = (
         f"{_VERSION} {int(accepted * 1e6)} {int(expires * 1e3)} {len(payload)} {name_hash} k={keys.current}"
     )
-    return header, keys.seal(_Body(payload), f"{mailbox} {header}")
+    return header, keys.seal_packed(_PACK(_Body(payload)), f"{mailbox} {header}")
 
 
 def entry_of(keys: StoreKeys, stored: Stored) -> Entry:
     mailbox = stored.subject.rpartition(".")[2]
     try:
-        version, accepted, expires, size, name_hash, *rest = stored.headers[HEADER].split(" ")
-        additions = dict(addition.partition("=")[::2] for addition in rest)
+        version, accepted, expires, size, name_hash, *additions = stored.headers[HEADER].split(" ")
+        stamp = int(accepted)
         if version not in _READABLE:
             raise Unreadable("a message has an unknown version")
         return Entry(
-            _id(keys, mailbox, stored.seq, int(accepted)),
+            _id(keys, mailbox, stored.seq, stamp),
             mailbox,
             stored.seq,
-            int(accepted) / 1e6,
+            stamp / 1e6,
             int(expires) / 1e3,
             int(size),
             name_hash,
             stored.headers[RETRY_HEADER],
             stored.headers.get(TRACE_HEADER),
-            int(additions.get("k", FIRST_GENERATION)),
+            _generation(*additions),
         )
     except (KeyError, ValueError) as error:
         raise Unreadable("a message has no usable header") from error
 
 
+@lru_cache(maxsize=16)
+def _generation(*additions: str) -> int:
+    return int(dict(addition.partition("=")[::2] for addition in additions).get("k", FIRST_GENERATION))
+
+
 def open_mail(keys: StoreKeys, stored: Stored) -> Mail:
     entry = entry_of(keys, stored)
-    return Mail(entry, keys.open(stored.data, f"{entry.mailbox} {stored.headers[HEADER]}", _Body).payload)
+    packed = keys.open_packed(stored.data, f"{entry.mailbox} {stored.headers[HEADER]}")
+    try:
+        return Mail(entry, _UNPACK(packed).payload)
+    except ValueError as error:
+        raise Unreadable("a message has an unknown shape") from error
 
 
 def id_of(keys: StoreKeys, mailbox: str, seq: int, header: str) -> str:

@@ -196,7 +196,8 @@ class EmbeddedServer:
         while True:
             if not self._spare.is_disk_full():
                 reported = False
-                await anyio.to_thread.run_sync(self._spare.adjust)
+                if self._spare.needs_adjusting:
+                    await anyio.to_thread.run_sync(self._spare.adjust)
             elif self._spare.release() or not reported:
                 reported = True
                 log.error(

@@ -56,10 +56,12 @@ class SpareRoom:
                 piece.unlink()
         return True
 
+    @property
+    def needs_adjusting(self) -> bool:
+        return time.monotonic() - self._measured_at >= _MEASURE_SECONDS
+
     def adjust(self) -> None:
         """Holds enough to log the collection of all mail, as far as that leaves mail its room. It blocks."""
-        if time.monotonic() - self._measured_at < _MEASURE_SECONDS:
-            return
         self._measured_at = time.monotonic()
         with suppress(OSError):
             self._folder.mkdir(exist_ok=True)

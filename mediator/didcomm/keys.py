@@ -27,10 +27,14 @@ _CURVES_25519 = ("X25519", "Ed25519")
 # libsodium reads this many from a key without checking its length.
 _BYTES_25519 = 32
 _FIELD_25519 = 2**255 - 19
+# X25519 ignores a point's top bit, and reads the rest modulo the field, so 0 and 1 have a second spelling.
+_COORDINATE_BITS = 2**255 - 1
 _LOW_ORDER_X25519 = {
     0,
     1,
     _FIELD_25519 - 1,
+    _FIELD_25519,
+    _FIELD_25519 + 1,
     0x00B8495F16056286FDB1329CEB8D09DA6AC49FF1FAE35616AEB8413B7C7AEBE0,
     0x57119FD0DD4E22D8868E1C58C45C44045BEF839C55B1D0B1248C50A3BC959C5F,
 }
@@ -51,7 +55,7 @@ class PublicKey:
         self._native: ec.EllipticCurvePublicKey | None = None
         try:
             if curve == "X25519":
-                coordinate = int.from_bytes(point, "little") % 2**255 % _FIELD_25519
+                coordinate = int.from_bytes(point, "little") & _COORDINATE_BITS
                 valid = len(point) == _BYTES_25519 and coordinate not in _LOW_ORDER_X25519
             elif curve == "Ed25519":
                 valid = len(point) == _BYTES_25519 and nacl.bindings.crypto_core_ed25519_is_valid_point(point)

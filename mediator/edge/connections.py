@@ -159,6 +159,18 @@ class GatedHttp(HttpToolsProtocol):
         if not self.parser.should_upgrade():
             super().on_message_complete()
 
+    def on_response_complete(self) -> None:
+        if (
+            self.pipeline
+            or self.cycle.more_body
+            or self._head_bytes
+            or self.transport.get_write_buffer_size()
+        ):
+            return super().on_response_complete()
+        # The gate ends an idle connection, which spares each request a timer.
+        self.flow.resume_reading()
+        return self.gate.allow(self.transport, KEEP_ALIVE_SECONDS)
+
 
 class GatedSocket(WebSocketsSansIOProtocol):
     gate: ClassVar[Gate]

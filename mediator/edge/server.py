@@ -3,7 +3,7 @@
 import logging
 import resource
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -64,15 +64,18 @@ async def edge(
         discovery_app(services, stopping, store.why_not_ready),
     )
 
-    async def pages(peer: Peer, scope: Scope, receive: Receive, send: Send) -> None:
-        await peer.share.run(lambda: discovery(scope, receive, send))
-
-    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         client = client_key(scope["client"])
         peer = Peer(client, dispatcher.shares[client], scope["state"]["wire"].conduct)
         # Any path is taken, so that an endpoint in an earlier DID, or in an invitation's, still works.
-        handler = sockets if scope["type"] == "websocket" else posts if scope["method"] == "POST" else pages
-        await peer.share.timed(handler(peer, scope, receive, send))
+        if scope["type"] == "websocket":
+            work = sockets(peer, scope, receive, send)
+        elif scope["method"] == "POST":
+            # `send` is a method of uvicorn's record of the request.
+            work = posts.answer(peer, send.__self__)  # type: ignore[attr-defined]
+        else:
+            work = peer.share.run(discovery, scope, receive, send)
+        return peer.share.timed(work)
 
     over_nats = nats_service(dispatcher, store.link, partial(describe, services))
     http_class = type("Http", (GatedHttp,), {"gate": gate})

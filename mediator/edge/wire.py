@@ -10,9 +10,10 @@ from typing import Any, cast
 from mediator.protocols.request import Conduct
 from mediator.protocols.shares import Share
 
-_PIECE_BYTES = 4096
+# A request with a usual envelope is one piece.
+_PIECE_BYTES = 6 * 1024
 # Every read is copied out before the next, so all connections share one buffer.
-_BUFFER = memoryview(bytearray(4 * _PIECE_BYTES))
+_BUFFER = memoryview(bytearray(3 * _PIECE_BYTES))
 
 
 class Wire(asyncio.BufferedProtocol):
@@ -28,12 +29,13 @@ class Wire(asyncio.BufferedProtocol):
         self._reading = True
         self._awaits_turn = False
         self._broken = False
-        self._joins_next = False
-        self._held = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         began = perf_counter()
         self._transport = cast(asyncio.Transport, transport)
+        # Every request calls these, so they are passed on without a method in between.
+        self.write, self.is_closing = self._transport.write, self._transport.is_closing
+        self.get_write_buffer_size = self._transport.get_write_buffer_size
         self.protocol.connection_made(cast(asyncio.Transport, self))
         if self.share:
             self.share.spend(began)
@@ -97,20 +99,6 @@ class Wire(asyncio.BufferedProtocol):
     def set_protocol(self, protocol: asyncio.Protocol) -> None:
         self.protocol = protocol
 
-    def write(self, data: bytes) -> None:
-        if self._joins_next:
-            self._joins_next, self._held = False, self._held + data
-        else:
-            data, self._held = self._held + data, b""
-            self._transport.write(data)
-
-    def join_next_two_writes(self) -> None:
-        """A response's head and body then take one system call and one packet."""
-        self._joins_next = True
-
-    def is_closing(self) -> bool:
-        return self._transport.is_closing()
-
     def abort(self) -> None:
         self._broken = True
         self._transport.abort()
@@ -126,7 +114,7 @@ class Wire(asyncio.BufferedProtocol):
 
     async def flushed(self) -> bool:
         """Waits until the system has taken all that was written. Returns false if the connection broke first."""
-        while self._transport.get_write_buffer_size():  # noqa: ASYNC110
+        while self.get_write_buffer_size():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         await asyncio.sleep(0)  # A failed write is reported in the next round of the loop.
         return not self._broken

@@ -79,9 +79,9 @@ class Mailbox:
     async def accept(self, payload: bytes, expires: float | None) -> str | None:
         """Returns once the payload is stored, now or by an earlier try. Gives its receipt, if that is known."""
         with self._instruments.storing(self.id, len(payload)) as trace:
-            return (
-                await self._store.intake.accept(self._holder, payload, expires=expires, trace=trace)
-            ).receipt
+            accepted = await self._store.intake.accept(self._holder, payload, expires=expires, trace=trace)
+        self._instruments.stored()
+        return accepted.receipt
 
     async def count(self) -> int:
         return await self._store.mailboxes.count(self.id)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from cachetools import TTLCache
 from msgspec.structs import replace
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 from bridge.errors import Fault, StoreError, StoreFull
 from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.protocols import problems, rates
+from mediator.protocols.deadline import Deadline
 from mediator.protocols.problems import Problem
 from mediator.protocols.request import Conduct, Generation, Peer, Request, Response, Services
 from mediator.protocols.shares import Shares
@@ -45,6 +45,7 @@ class Dispatcher:
         self._note_keys_used = note_keys_used
         self._most = services.settings.max_requests
         self._per_client = max(1, self._most // 2) if self.shares.limited else self._most
+        self._deadline = Deadline(DEADLINE_SECONDS)
         self._frames = asyncio.Semaphore(max(1, self._most // 4))
         # A report that answers no message in particular is used again, since signing it is most of its cost.
         self._reports: TTLCache[tuple[object, ...], Response] = TTLCache(1000, 1)
@@ -55,13 +56,13 @@ class Dispatcher:
         if peer.conduct.has_failed and (wait := self.services.rates.wait(rates.FAILURES, peer.client)):
             return self.refuse(problems.too_many_failures(wait), peer.conduct)
         if peer.socket and len(envelope) <= _QUEUED_FRAME_BYTES:
-            return await peer.share.run(partial(self._answer_frame, envelope, peer))
+            return await peer.share.run(self._answer_frame, envelope, peer)
         if self.in_flight >= self._most or peer.share.requests >= self._per_client:
             return self.refuse(problems.busy(), peer.conduct)
         self.in_flight += 1
         peer.share.requests += 1
         try:
-            return await peer.share.run(partial(self._answer, envelope, peer))
+            return await peer.share.run(self._answer, envelope, peer)
         finally:
             self.in_flight -= 1
             peer.share.requests -= 1
@@ -78,9 +79,12 @@ class Dispatcher:
                 break
         peer.conduct.generation = generation
         try:
-            async with asyncio.timeout(DEADLINE_SECONDS):
+            with self._deadline:
                 request = await generation.open(envelope, peer)
-                response = await self._run(request)
+                self._admit(request)
+                response = await request.answer()
+            if peer.max_reply_bytes and len(response.body) > peer.max_reply_bytes:
+                raise problems.reply_too_large()
         except Exception as error:
             problem = self._charged(self._as_problem(error), peer, len(envelope))
             if request is None:
@@ -93,17 +97,13 @@ class Dispatcher:
         services.instruments.answered(request.known_type if request else None, response.status, began)
         return response
 
-    async def _run(self, request: Request) -> Response:
+    def _admit(self, request: Request) -> None:
         if request.key_generation:
             self._note_keys_used(request.key_generation)
         if request.counts_as_request:
             self.services.rates.charge(rates.REQUESTS, request.peer.client)
         if request.known_type is None:
             raise problems.unsupported()
-        response = await request.answer()
-        if request.peer.max_reply_bytes and len(response.body) > request.peer.max_reply_bytes:
-            raise problems.reply_too_large()
-        return response
 
     def _headers(self, request: Request) -> tuple[tuple[str, str], ...]:
         headers = [(RECEIPT_HEADER, ", ".join(request.receipts[:_RECEIPTS]))] if request.receipts else []

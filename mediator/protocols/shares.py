@@ -10,9 +10,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from functools import lru_cache
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 # How long a client that has been idle may work before it has to pause.
 _BURST_SECONDS = 0.01
@@ -62,15 +63,16 @@ class Share:
             self.in_turn(lambda: None if mine.done() else mine.set_result(None))
             await mine
 
-    async def run(self, request: Callable[[], Awaitable[T]]) -> T:
-        await self.turn()
+    async def run(self, request: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
+        if self._limited:
+            await self.turn()
         self._running += 1
         try:
-            return await request()
+            return await request(*arguments)
         finally:
-            was_crowded = self._crowded
             self._running -= 1
-            if self._timer and was_crowded and not self._crowded:
+            # The client has just stopped being crowded.
+            if self._timer and self._running == _AT_ONCE - 1:
                 self._timer.cancel()
                 self._timer = asyncio.get_running_loop().call_soon(self._next)
 

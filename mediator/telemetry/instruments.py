@@ -1,8 +1,7 @@
 """What the request path reports, turned into counts and spans. Times are `time.time_ns()` readings."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from bridge.link.clock import Clock
@@ -12,6 +11,8 @@ from mediator.telemetry.counts import Counts
 if TYPE_CHECKING:
     from mediator.telemetry.spans import Spans
 
+_UNTRACED = nullcontext()
+
 
 class Instruments:
     def __init__(self, clock: Clock) -> None:
@@ -20,14 +21,11 @@ class Instruments:
         # Set while traces are exported.
         self.spans: Spans | None = None
 
-    @contextmanager
-    def storing(self, mailbox: str, size: int) -> Iterator[str | None]:
+    def storing(self, mailbox: str, size: int) -> AbstractContextManager[str | None]:
         """Surrounds the storing of one message. Gives the `traceparent` to store with it, if any."""
-        if self.spans and self.spans.samples():
-            with self.spans.sending(mailbox, size) as traceparent:
-                yield traceparent
-        else:
-            yield None
+        return self.spans.sending(mailbox, size) if self.spans and self.spans.samples() else _UNTRACED
+
+    def stored(self) -> None:
         self.counts.stored += 1
 
     def delivered(self, entries: list[Entry], began: int, *, live: bool) -> None:

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import os
-from dataclasses import replace
 
 import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -16,6 +15,7 @@ from joserfc import jws as jose_jws
 from joserfc.drafts.jwe_ecdh_1pu import register_ecdh_1pu
 from joserfc.jwa import JWEEncModel
 from joserfc.jwk import ECKey, OKPKey, import_key
+from msgspec.structs import replace
 from nacl.secret import Aead
 
 from mediator.didcomm import limits

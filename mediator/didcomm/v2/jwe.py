@@ -5,7 +5,6 @@ Written on `cryptography` directly, to cache the static half of ECDH-1PU and to 
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any
@@ -25,6 +24,7 @@ from mediator.didcomm.v2.message import ENCRYPTED_TYPE
 
 ANONCRYPT = "ECDH-ES+A256KW"
 AUTHCRYPT = "ECDH-1PU+A256KW"
+_SIZED_ALG = {alg: len(alg).to_bytes(4) + alg.encode() for alg in (ANONCRYPT, AUTHCRYPT)}
 
 
 class Header(Struct, omit_defaults=True):
@@ -54,8 +54,7 @@ class Jwe(Struct, omit_defaults=True):
     aad: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Channel:
+class Channel(Struct, frozen=True):
     """A pair of keys for authcrypt, under the ids that the peer knows them by."""
 
     own_kid: str
@@ -100,7 +99,8 @@ def encrypt(
         epk=ephemeral.public.to_jwk(),
     )
     protected = to_base64url(msgspec.json.encode(header))
-    content_key, iv = os.urandom(cipher.key_size), os.urandom(cipher.iv_size)
+    random = os.urandom(cipher.key_size + cipher.iv_size)
+    content_key, iv = random[: cipher.key_size], random[cipher.key_size :]
     sealed = cipher.encrypt(content_key, iv, protected.encode(), plaintext)
     ciphertext, tag = sealed[: -cipher.tag_size], sealed[-cipher.tag_size :]
     entries = []
@@ -200,13 +200,9 @@ def _wrapping_key(
     suffix = b""
     if channel:
         secret += _static_secret(channel.own_key, channel.peer_key.point)
-        suffix = b"" if channel.tagless else _sized(tag)
-    parts = (b"\0\0\0\1", secret, _sized(alg.encode()), _sized(apu), _sized(apv), b"\0\0\1\0", suffix)
-    return sha256(b"".join(parts)).digest()
-
-
-def _sized(data: bytes) -> bytes:
-    return len(data).to_bytes(4) + data
+        suffix = b"" if channel.tagless else len(tag).to_bytes(4) + tag
+    parties = len(apu).to_bytes(4), apu, len(apv).to_bytes(4), apv
+    return sha256(b"".join((b"\0\0\0\1", secret, _SIZED_ALG[alg], *parties, b"\0\0\1\0", suffix))).digest()
 
 
 @lru_cache(STATIC_SECRET_CACHE_ENTRIES)

@@ -19,6 +19,8 @@ ENCRYPTED_TYPE = "application/didcomm-encrypted+json"
 # As seconds this is the year 5138, and as milliseconds 1973.
 _FIRST_MILLISECOND_TIME = 1e11
 _NO_JSON = Raw()
+_NO_ID = (None, "")
+_TIMES = (int, float, str)
 _TEXT = msgspec.json.Decoder(str)
 
 
@@ -102,12 +104,12 @@ class _AttachmentAsSent(Struct):
 
     def tidied(self) -> Attachment:
         return Attachment(
-            _as_text(self.id),
+            None if self.id in _NO_ID else str(self.id),
             self.data or AttachmentData(),
-            _if_text(self.media_type),
-            _if_text(self.format),
-            _if_text(self.filename),
-            _if_text(self.description),
+            self.media_type if type(self.media_type) is str else None,
+            self.format if type(self.format) is str else None,
+            self.filename if type(self.filename) is str else None,
+            self.description if type(self.description) is str else None,
             self.byte_count if type(self.byte_count) is int else None,
         )
 
@@ -138,34 +140,22 @@ class _MessageAsSent(Struct):
             str(self.id),
             self.type,
             self.from_ or None,
-            None if self.to is None else _as_list(self.to),
-            _as_text(self.thid),
-            _as_text(self.pthid),
-            _if_time(self.created_time),
-            _if_time(self.expires_time),
-            (_if_text(self.return_route) or "").lower() or None,
+            [self.to] if isinstance(self.to, str) else self.to,
+            None if self.thid in _NO_ID else str(self.thid),
+            None if self.pthid in _NO_ID else str(self.pthid),
+            self.created_time if type(self.created_time) in _TIMES else None,
+            self.expires_time if type(self.expires_time) in _TIMES else None,
+            self.return_route.lower() or None if type(self.return_route) is str else None,
             self.from_prior or None,
             body,
-            [attachment.tidied() for attachment in _as_list(self.attachments or [])],
-            [id for id in _as_list(self.ack) if isinstance(id, str)] or None,
-            _if_text(self.typ) or PLAIN_TYPE,
+            list(map(_AttachmentAsSent.tidied, _as_list(self.attachments))) if self.attachments else [],
+            [id for id in _as_list(self.ack) if isinstance(id, str)] or None if self.ack else None,
+            self.typ if self.typ and type(self.typ) is str else PLAIN_TYPE,
         )
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _as_text(id: str | int | None) -> str | None:
-    return None if id is None or id == "" else str(id)
-
-
-def _if_text(value: Any) -> str | None:
-    return value if isinstance(value, str) else None
-
-
-def _if_time(value: Any) -> int | float | str | None:
-    return value if type(value) in (int, float, str) else None
 
 
 _MESSAGE = msgspec.json.Decoder(_MessageAsSent)

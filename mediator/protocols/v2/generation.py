@@ -33,8 +33,7 @@ _HANDLERS: dict[str, Handler] = {
     **features.HANDLERS,
     **dict.fromkeys((report_problem.REPORT, pickup.V4_REPORT, _EMPTY), _take_note),
 }
-
-
+_UNLIMITED = {*routing.HANDLERS, *pickup.HANDLERS}
 _TYPES = {comparable(known_type): known_type for known_type in _HANDLERS}
 
 
@@ -50,12 +49,12 @@ def _known_type(message: Message) -> str | None:
     return None
 
 
-async def _up_to_date(handler: Handler, request: V2Request) -> Message | None:
-    """Before any message but a forward is handled, its sender's account follows a new DID or a new endpoint."""
+async def _once_up_to_date(handler: Handler, request: V2Request) -> Message | None:
+    """The sender's account first follows a new DID or a new endpoint."""
     from_prior = request.message.from_prior
     if from_prior:
         await follow_rotation(request, from_prior)
-    if request.opened.sender and (from_prior or request.is_answered_by_post):
+    if request.opened.sender:
         account = await request.services.accounts.owned_by(request.sender_name)
         if account and not account.record.blocked:
             await posting.follow_endpoint(request, account)
@@ -92,10 +91,12 @@ class V2:
         request = V2Request(services, peer, len(envelope), opened, opened.identity)
         request.key_generation = services.identities.generation_of(opened.identity)
         if known_type := _known_type(opened.message):
-            handler = _HANDLERS[known_type]
-            request.known_type = known_type
-            request.handler = handler if known_type in routing.HANDLERS else partial(_up_to_date, handler)
-            request.is_limited = known_type not in pickup.HANDLERS and known_type not in routing.HANDLERS
+            request.known_type, request.handler = known_type, _HANDLERS[known_type]
+            request.is_limited = known_type not in _UNLIMITED
+            if known_type not in routing.HANDLERS and (
+                opened.message.from_prior or request.is_answered_by_post
+            ):
+                request.handler = partial(_once_up_to_date, request.handler)
         # A forward is not answered, so it does not tell what its sender can read.
         if peer.socket and peer.socket.binary is None and known_type not in routing.HANDLERS:
             await _choose_frames(peer.socket, request)
