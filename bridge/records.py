@@ -6,6 +6,7 @@ added, so that this version writes them back as they were.
 
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, TypeVar
 
@@ -73,6 +74,12 @@ def generation_of(record: bytes) -> int:
     return _split(record)[0]
 
 
+@lru_cache(maxsize=32)
+def _keyed_hash(key: bytes, purpose: bytes, size: int) -> blake2b:
+    """Copying one costs half as much as making one."""
+    return blake2b(key=key, person=purpose, digest_size=size)
+
+
 class StoreKeys:
     """A storage key for each generation, and one MAC key. Every look-up rests on that one, so it never changes."""
 
@@ -84,7 +91,9 @@ class StoreKeys:
 
     def digest(self, purpose: bytes, data: bytes, size: int = 16) -> str:
         """A keyed hash, in hex. Hashes for different purposes are unrelated."""
-        return blake2b(data, key=self._mac, person=purpose, digest_size=size).hexdigest()
+        hashed = _keyed_hash(self._mac, purpose, size).copy()
+        hashed.update(data)
+        return hashed.hexdigest()
 
     def sign(self, generation: int, purpose: bytes, data: bytes, size: int = 16) -> str:
         """A keyed hash that only the holders of that generation can make, and that is void once it is retired."""

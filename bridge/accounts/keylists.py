@@ -54,6 +54,10 @@ class Keylist(msgspec.Struct):
             self.marks, self.marks_since = b"", now
         self.marks += mark
 
+    def reserve(self, names: Iterable[bytes]) -> None:
+        unlisted = dict.fromkeys(names, True) | dict.fromkeys(self.registered, False)
+        self.reserved = _changed(self.reserved, unlisted)
+
     def trim(self, limit: int) -> set[bytes]:
         """Lets the oldest reserved and former names go, and returns those that the account no longer holds."""
         reserved = max(0, len(self.registered) + len(self.reserved) - limit)
@@ -62,6 +66,10 @@ class Keylist(msgspec.Struct):
             return dropped
         self.reserved, self.former = self.reserved[reserved:], self.former[former:]
         return dropped.difference(self.registered, self.reserved, self.former)
+
+
+# A keylist and its revision.
+_Stored = tuple[Keylist, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +94,7 @@ class Keylists:
         self._limit = limits.account_names
         self._locks = Locks()
 
-    async def _read(self, mailbox: str) -> tuple[Keylist, int]:
+    async def _read(self, mailbox: str) -> _Stored:
         keylist, revision = await self._records.read(f"keylist.{mailbox}", Keylist)
         return keylist or Keylist(), revision
 
@@ -96,13 +104,14 @@ class Keylists:
         """New names are reserved, then routed, then listed, so a retry completes an update that was cut short."""
         mailbox, mark = owner.mailbox, fingerprint[:_MARK_BYTES]
         async with self._locks[mailbox]:
-            keylist, _ = await self._read(mailbox)
+            keylist, _ = stored = await self._read(mailbox)
             if mark and keylist.has_seen(mark, created):
                 raise Replayed
             listed = set(keylist.registered)
             new = {bytes.fromhex(u.name_hash) for u in updates if u.add}.difference(listed, keylist.reserved)
-            if new:
-                await self.reserve(mailbox, new, spare=len(new))
+            # Removal finds the owner's route without the list.
+            if unknown := new - {bytes.fromhex(owner.name_hash)}:
+                stored = await self._rewrite(mailbox, lambda k: k.reserve(unknown), len(unknown), stored)
             results, registered, reserved = [], {}, dict.fromkeys(new, False)
             for update in updates:
                 name = bytes.fromhex(update.name_hash)
@@ -121,7 +130,7 @@ class Keylists:
                 )
                 keylist.remember(mark, self._records.link.clock.now())
 
-            await self._rewrite(mailbox, finish)
+            await self._rewrite(mailbox, finish, stored=stored)
         if not all(registered.values()):
             await self._records.spread()
         return results
@@ -156,31 +165,33 @@ class Keylists:
                 return "no_change" if known == was_active == update.add else "success", True
         raise Conflict("the name kept changing")
 
-    async def _rewrite(self, mailbox: str, edit: Callable[[Keylist], None], spare: int = 0) -> None:
+    async def _rewrite(
+        self, mailbox: str, edit: Callable[[Keylist], None], spare: int = 0, stored: _Stored | None = None
+    ) -> _Stored:
+        """`spare` allows that many names beyond the limit. `stored` saves the first try a read."""
         for _ in range(RACE_TRIES):
-            keylist, revision = await self._read(mailbox)
+            earlier, stored = stored, None
+            keylist, revision = earlier or await self._read(mailbox)
             edit(keylist)
             if released := keylist.trim(self._limit + spare):
+                if earlier:
+                    continue  # Routes are deleted only on a list that has just been read.
                 account = await self._registry.account(mailbox, fresh=True)
                 await self._delete_routes(
                     mailbox, released - {bytes.fromhex(account.owner if account else "")}
                 )
             with suppress(Conflict):
-                await self._records.write(f"keylist.{mailbox}", keylist, revision)
-                return
+                return keylist, await self._records.write(f"keylist.{mailbox}", keylist, revision)
         raise Conflict("the keylist kept changing")
 
-    async def reserve(
-        self, mailbox: str, names: Iterable[bytes], former: Iterable[bytes] = (), spare: int = 0
-    ) -> None:
-        """Notes routes to the mailbox that are not on its list. `spare` allows that many beyond the limit."""
+    async def reserve(self, mailbox: str, names: Iterable[bytes], former: Iterable[bytes] = ()) -> None:
+        """Notes routes to the mailbox that are not on its list."""
 
         def add(keylist: Keylist) -> None:
-            unlisted = dict.fromkeys(names, True) | dict.fromkeys(keylist.registered, False)
-            keylist.reserved = _changed(keylist.reserved, unlisted)
+            keylist.reserve(names)
             keylist.former = _changed(keylist.former, dict.fromkeys(former, True))
 
-        await self._rewrite(mailbox, add, spare)
+        await self._rewrite(mailbox, add)
 
     async def strike(self, mailbox: str, name_hash: str) -> None:
         """Takes off the list a name that has gone to the holder of its keys."""

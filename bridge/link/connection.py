@@ -13,6 +13,7 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cached_property
 
 import anyio
 import nats.errors
@@ -75,6 +76,11 @@ class Link:
         # Set except while requests are held back for a move to another server.
         self._settled = asyncio.Event()
         self._settled.set()
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """Asking asyncio for it takes a system call."""
+        return asyncio.get_running_loop()
 
     async def connect(self) -> None:
         """Tries each server once, and last the one that was just left."""
@@ -260,15 +266,18 @@ class Link:
         if not self._settled.is_set():
             await self._settled.wait()
         inbox = f"{self._inbox}{next(self._tokens)}"
-        future = future or asyncio.get_running_loop().create_future()
+        future = future or self._loop.create_future()
         self._pending[inbox] = (future, time.monotonic() + seconds, subject)
         try:
-            await self.publish(subject, payload, headers, reply=inbox)
+            if not (self.connected and self.client.publish_at_once(subject, payload, inbox, headers)):
+                await self.publish(subject, payload, headers, reply=inbox)
             reply = await future
-        finally:
-            del self._pending[inbox]
+        except BaseException:
             if not future.cancel() and not future.cancelled():
                 future.exception()  # Marks it as seen when the publish failed first.
+            raise
+        finally:
+            del self._pending[inbox]
         if reply.headers and reply.headers.get("Status") == "503":
             raise NoResponders("nothing answers on the subject")
         return reply
@@ -295,7 +304,8 @@ class Link:
         if not self.connected:
             raise Unavailable("not connected to NATS")
         try:
-            await self.client.publish(subject, payload, reply, headers)
+            if not self.client.publish_at_once(subject, payload, reply, headers):
+                await self.client.publish(subject, payload, reply, headers)
         except _BROKEN as error:
             raise Unavailable("NATS did not take the message") from error
 

@@ -55,7 +55,8 @@ class State(msgspec.Struct):
     first_seq: int = 0
     last_seq: int = 0
     subjects: dict[str, int] = {}
-    # On a cluster: the leader, and the followers that hold all that it has applied.
+    # On a cluster: the server that leads, and the followers that hold all that it has applied.
+    leader: str | None = None
     up_to_date: tuple[str, ...] = ()
 
 
@@ -165,7 +166,8 @@ class Stream:
             raise Unavailable("the stream has no leader that a majority follows")
         self._led = (generation, asked_at + _LEADS_SECONDS if info.cluster.replicas else float("inf"))
         if peers := info.cluster.replicas:
-            info.state.up_to_date = (info.cluster.leader, *(peer.name for peer in peers if peer.current))
+            info.state.leader = info.cluster.leader
+            info.state.up_to_date = tuple(peer.name for peer in peers if peer.current)
         return info.state
 
     async def counts(self) -> AsyncIterator[tuple[str, int]]:

@@ -25,14 +25,14 @@ class TunedClient(Client):
         """Hands a subscription's messages over as they are parsed, without its queue and its task."""
         self._direct = subscription._id, take
 
-    async def publish(
-        self, subject: str, payload: bytes = b"", reply: str = "", headers: dict[str, str] | None = None
-    ) -> None:
-        """The usual case in one step, for a third of the cost."""
+    def publish_at_once(
+        self, subject: str, payload: bytes, reply: str, headers: dict[str, str] | None
+    ) -> bool:
+        """The usual case of `publish`, for a third of its cost. False, with nothing sent, if this is another."""
         size, flushes = len(payload), self._flush_queue
         fits = self._pending_data_size + size <= _QUICK_BYTES and size <= self._max_payload
-        if not (fits and flushes and self._status == Client.CONNECTED and self._skip_subject_validation):
-            return await super().publish(subject, payload, reply, headers)
+        if not (fits and flushes and self._status == Client.CONNECTED):
+            return False
         if headers:
             block = write_headers(headers)
             line = f"HPUB {subject} {reply} {len(block)} {len(block) + size}\r\n"
@@ -42,7 +42,7 @@ class TunedClient(Client):
         self._pending_data_size += len(command)
         if flushes.empty():
             flushes.put_nowait(asyncio.Future())
-        return None
+        return True
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
         if self._direct is None or sid != self._direct[0]:

@@ -37,6 +37,24 @@ class _Gate(Struct):
     lock: asyncio.Lock | None = None
     clear: asyncio.Event | None = None
 
+    def turn(self) -> asyncio.Lock:
+        self.lock = self.lock or asyncio.Lock()
+        return self.lock
+
+    async def until_clear(self) -> None:
+        if self.unchecked:
+            self.clear = asyncio.Event()
+            await self.clear.wait()
+
+    def __enter__(self) -> None:
+        """Surrounds an unchecked write."""
+        self.unchecked += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.unchecked -= 1
+        if self.clear and not self.unchecked:
+            self.clear.set()
+
 
 class _Record(Struct):
     size: int
@@ -87,33 +105,24 @@ class Intake:
             if large and to.account.large_until < until:
                 await self._registry.mark_large(mailbox, until + self._limits.retention_seconds / 10)
             only_small = not large and to.account.large_until <= now
-            return await self._admit(to, _Record(size, headers, body), gate, only_small=only_small)
+            on_defaults = to.account.max_messages is None and to.account.max_bytes is None
+            plain = only_small and on_defaults and not await self._quota.is_crowded_with(mailbox, size)
+            # Behind a checked write, the decision waits for what that write finds.
+            queues = gate.lock is not None
+            if queues or not (plain and self._counting.may_skip(mailbox)):
+                async with gate.turn():
+                    if not (queues and plain and self._counting.may_skip(mailbox)):
+                        await gate.until_clear()
+                        return await self._store_checked(
+                            to, _Record(size, headers, body), only_small=only_small
+                        )
+            with gate:
+                return await self._store(mailbox, headers, body)
         finally:
             gate.forwards -= 1
             if not gate.forwards:
                 del self._gates[mailbox]
             self._disk.release(size)
-
-    async def _admit(self, to: Recipient, record: _Record, gate: _Gate, *, only_small: bool) -> Accepted:
-        on_defaults = to.account.max_messages is None and to.account.max_bytes is None
-        plain = only_small and on_defaults and not await self._quota.is_crowded_with(to.mailbox, record.size)
-        # Behind a checked write, the decision waits for what that write finds.
-        queues = gate.lock is not None
-        if queues or not (plain and self._counting.may_skip(to.mailbox)):
-            gate.lock = gate.lock or asyncio.Lock()
-            async with gate.lock:
-                if not (queues and plain and self._counting.may_skip(to.mailbox)):
-                    if gate.unchecked:
-                        gate.clear = asyncio.Event()
-                        await gate.clear.wait()
-                    return await self._store_checked(to, record, only_small=only_small)
-        gate.unchecked += 1
-        try:
-            return await self._store(to.mailbox, record.headers, record.body)
-        finally:
-            gate.unchecked -= 1
-            if gate.clear and not gate.unchecked:
-                gate.clear.set()
 
     async def _store_checked(self, to: Recipient, record: _Record, *, only_small: bool) -> Accepted:
         stream, subject = self._mailboxes.stream(to.mailbox), self._mailboxes.subject(to.mailbox)

@@ -105,7 +105,7 @@ def id_of(keys: StoreKeys, mailbox: str, seq: int, header: str) -> str:
 
 def _id(keys: StoreKeys, mailbox: str, seq: int, stamp: int) -> str:
     # The stamp tells this message from another that a restored store gave the same sequence.
-    head = f"{shard_of(mailbox):x}{seq:011x}{stamp & 0xFFFFFFFF:08x}"
+    head = (shard_of(mailbox) << 76 | seq << 32 | stamp & 0xFFFFFFFF).to_bytes(10).hex()
     return head + _id_mac(keys, mailbox, head)
 
 

@@ -16,7 +16,8 @@ _APPLIED_SECONDS = 2.0
 
 async def leader_agrees(mailboxes: Mailboxes, state: State, consumer: Consumer, batch: list[Entry]) -> bool:
     """Whether the batch is the mailbox's oldest mail. `state` is the leader's, with the mailbox's count."""
-    if not mailboxes.replicated or await _same_by_count(mailboxes, state, consumer, batch):
+    on_leader = not mailboxes.replicated or consumer.server == state.leader
+    if on_leader or await _same_by_count(mailboxes, state, consumer, batch):
         return True
     mailbox, sequences = batch[0].mailbox, [entry.seq for entry in batch]
     following = await each(lambda seq: mailboxes.after(mailbox, seq), [0, *sequences[:-1]])

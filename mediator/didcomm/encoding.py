@@ -1,6 +1,7 @@
 """Base64, base58 and JSON, as they are read from peers: bounded, and failing only with EnvelopeError."""
 
 import json
+import os
 import re
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -22,6 +23,12 @@ _LARGEST_NUMBER = 1e308
 _DIGITS_OF_LARGEST_NUMBER = b"0" * 309
 _MISSING_FIELD = re.compile(r"Object missing required field `([^`]+)`")
 _FIELD_PATH = re.compile(r" - at `\$\.?([^`]+)`$")
+
+
+def new_id() -> str:
+    """A random UUID, for a quarter of what the uuid module takes."""
+    digits = os.urandom(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
 
 
 def to_base64url(data: bytes) -> str:

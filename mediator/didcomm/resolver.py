@@ -1,7 +1,7 @@
 """DID resolution, behind caches that are bounded in bytes."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from hashlib import sha256
@@ -13,6 +13,7 @@ from mediator.didcomm import limits
 from mediator.didcomm.dids import canonical, did_of, is_short_form, same_did
 from mediator.didcomm.document import Document
 from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
+from mediator.didcomm.keys import PublicKey
 from mediator.didcomm.methods import expand
 from mediator.didcomm.web import DID_WEB, WebFetcher
 
@@ -45,6 +46,7 @@ class Resolver:
         self._fetched: TLRUCache[bytes, _Outcome] = TLRUCache(
             limits.WEB_CACHE_BYTES, _expiry, getsizeof=_size
         )
+        self._agreement_keys: OrderedDict[bytes, PublicKey] = OrderedDict()
         self._fetching: dict[bytes, asyncio.Task[_Outcome]] = {}
         self._fetches_by_asker: Counter[str | None] = Counter()
 
@@ -61,6 +63,19 @@ class Resolver:
         elif not (packed := self._expanded.get(key, b"")):
             packed = self._keep(key, _pack(expand(long_form)))
         return msgspec.structs.replace(_PACKED.decode(packed), did=did)
+
+    async def agreement_key(self, kid: str) -> PublicKey:
+        """Every request of a wallet asks for its key, so the usual kind is kept apart from its document."""
+        digest = sha256(kid.encode()).digest()
+        if key := self._agreement_keys.get(digest):
+            return key
+        key = (await self.resolve(kid)).agreement_key(kid)
+        # Only where the DID itself spells the key out. One on another curve would take kilobytes.
+        if key.curve == "X25519" and not (kid.startswith(DID_WEB) or is_short_form(did_of(kid))):
+            self._agreement_keys[digest] = key
+            if len(self._agreement_keys) > limits.SENDER_CACHE_ENTRIES:
+                self._agreement_keys.popitem(last=False)
+        return key
 
     async def long_form(self, did: str) -> str:
         """The DID that a did:peer:3 or a short did:peer:4 stands for, if it is known. Otherwise `did` itself."""

@@ -18,7 +18,7 @@ async def test_a_batch_passes_only_if_it_is_the_leaders_oldest_mail(site, server
         mail = await mailboxes.listing(bob.mailbox)
         await store.pickup.acknowledge(bob.mailbox, [mail[1].id])
         state = await mailboxes.stream(bob.mailbox).state(mailboxes.subject(bob.mailbox))
-        state.up_to_date, mailboxes.replicated = ("current",), True
+        state.leader, state.up_to_date, mailboxes.replicated = "leader", ("current",), True
 
         async def passes(delivered, pending, on):
             consumer = SimpleNamespace(pending=pending, server=on)

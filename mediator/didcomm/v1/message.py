@@ -1,6 +1,5 @@
 """Plaintext messages. A v1 message has no body: its fields stand beside its headers and decorators."""
 
-import uuid
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
-from mediator.didcomm.encoding import name_the_field, parse
+from mediator.didcomm.encoding import name_the_field, new_id, parse
 from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.limits import MAX_ID_LENGTH
 from mediator.didcomm.v1.envelope import pack
@@ -98,7 +97,7 @@ def read_fields(plaintext: bytes, shape: type[T]) -> T:
 
 def new_message(message_type: str, fields: dict[str, Any] | None = None, **thread: str | None) -> Outgoing:
     """`thread` takes `thid` and `pthid`."""
-    message = {"@type": message_type, "@id": str(uuid.uuid4()), **(fields or {})}
+    message = {"@type": message_type, "@id": new_id(), **(fields or {})}
     if given := {name: value for name, value in thread.items() if value}:
         message["~thread"] = given
     return message

@@ -17,7 +17,7 @@ from mediator.didcomm.encoding import from_base64, parse, to_base64url
 from mediator.didcomm.errors import BAD_CRYPTO, EnvelopeError
 from mediator.didcomm.identity import Identity, Secrets
 from mediator.didcomm.keys import PrivateKey, PublicKey
-from mediator.didcomm.limits import MAX_RECIPIENTS, STATIC_SECRET_CACHE_ENTRIES
+from mediator.didcomm.limits import MAX_RECIPIENTS, SENDER_CACHE_ENTRIES
 from mediator.didcomm.resolver import Resolver
 from mediator.didcomm.v2.ciphers import CBC, CIPHERS, DECRYPTION_FAILURES, ContentCipher
 from mediator.didcomm.v2.message import ENCRYPTED_TYPE
@@ -130,15 +130,15 @@ async def decrypt(jwe: Jwe, secrets: Secrets, resolver: Resolver, allow_tagless:
     if (epk := header.epk or recipient.header.epk) is None:
         raise EnvelopeError("The envelope has no ephemeral key.", BAD_CRYPTO)
     secret = key.exchange(PublicKey.from_jwk(epk))
-    apu = from_base64(header.apu or recipient.header.apu or "", what="The apu header")
-    apv = from_base64(header.apv or recipient.header.apv or "", what="The apv header")
+    apu = from_base64(text, what="The apu header") if (text := header.apu or recipient.header.apu) else b""
+    apv = from_base64(text, what="The apv header") if (text := header.apv or recipient.header.apv) else b""
 
     channel = None
     if alg == AUTHCRYPT:
         tagless = not apu and not apv
         _check_authcrypt_form(header, len(jwe.recipients), tagless, allow_tagless)
         skid = _sender_kid(header, apu)
-        sender_key = (await resolver.resolve(skid)).agreement_key(skid)
+        sender_key = await resolver.agreement_key(skid)
         if sender_key.curve != key.curve:
             raise EnvelopeError("The sender's key is on another curve than the recipient's.", BAD_CRYPTO)
         channel = Channel(kid, key, skid, sender_key, tagless, header.typ, header.enc or CBC)
@@ -205,6 +205,6 @@ def _wrapping_key(
     return sha256(b"".join((b"\0\0\0\1", secret, _SIZED_ALG[alg], *parties, b"\0\0\1\0", suffix))).digest()
 
 
-@lru_cache(STATIC_SECRET_CACHE_ENTRIES)
+@lru_cache(SENDER_CACHE_ENTRIES)
 def _static_secret(own: PrivateKey, peer_point: bytes) -> bytes:
     return own.exchange(PublicKey(own.curve, peer_point))

@@ -1,14 +1,13 @@
 """Plaintext messages: read as wallets write them, written as the specification asks."""
 
 import time
-import uuid
 from datetime import UTC, datetime
 from typing import Any, Self, cast
 
 import msgspec
 from msgspec import Raw, Struct, field
 
-from mediator.didcomm.encoding import check_embeddable, from_base64, parse
+from mediator.didcomm.encoding import check_embeddable, from_base64, new_id, parse
 from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.limits import MAX_ATTACHMENTS, MAX_ID_LENGTH
 
@@ -164,7 +163,7 @@ _BODY = msgspec.json.Decoder(dict[str, Any])
 
 def new_message(type: str, body: dict[str, Any] | None = None, **headers: Any) -> Message:
     if "id" not in headers:
-        headers["id"] = str(uuid.uuid4())
+        headers["id"] = new_id()
     headers.setdefault("created_time", int(time.time()))
     return Message(type=type, body=body or {}, **headers)
 

@@ -1,0 +1,71 @@
+"""POSTs as they come over a bare connection: pipelined, in pieces, and with each way of ending."""
+
+import socket
+from http.client import HTTPResponse
+
+import pytest
+
+from support.agent import Agent, letter
+
+
+@pytest.fixture
+def connection(mediator):
+    with socket.create_connection(("127.0.0.1", mediator.port), timeout=100) as opened:
+        yield opened
+
+
+def head(body, *lines, version="1.1"):
+    return "\r\n".join([f"POST / HTTP/{version}", f"content-length: {len(body)}", *lines, "\r\n"]).encode()
+
+
+def answer(connection):
+    response = HTTPResponse(connection)
+    response.begin()
+    response.read()
+    return response
+
+
+def until_closed(connection):
+    return b"".join(iter(lambda: connection.recv(4096), b""))
+
+
+def test_pipelined_posts_are_answered_in_order(mediator, connection):
+    bob = Agent.enrolled(mediator)
+    first, large, last = (bob.wrap(bob.did, letter(*one)) for one in (["a"], ["b", 100_000], ["c"]))
+    requests = [head(body) + body for body in (first, b"{}", large)]
+    connection.sendall(b"".join([*requests, head(last, "connection: close"), last]))
+    statuses = [part[:3] for part in until_closed(connection).split(b"HTTP/1.1 ")[1:]]
+    assert statuses == [b"200", b"400", b"200", b"200"]
+    assert bob.drain() == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("version", "lines"), [("1.0", []), ("1.1", ["connection: close"])])
+def test_a_client_that_wants_one_answer_is_told_that_the_connection_ends(
+    mediator, connection, version, lines
+):
+    bob = Agent.enrolled(mediator)
+    envelope = bob.wrap(bob.did, letter("only"))
+    connection.sendall(head(envelope, *lines, version=version) + envelope)
+    response = answer(connection)
+    assert (response.status, response.getheader("connection")) == (200, "close")
+    assert response.getheader("date") and response.getheader("mediator-receipt")
+    assert until_closed(connection) == b""
+
+
+def test_a_client_that_waits_for_leave_to_send_gets_it_each_time(mediator, connection):
+    bob = Agent.enrolled(mediator)
+    for label in "ab":
+        envelope = bob.wrap(bob.did, letter(label))
+        connection.sendall(head(envelope, "expect: 100-continue"))
+        assert connection.recv(4096) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(envelope)
+        assert answer(connection).status == 200
+    assert bob.drain() == ["a", "b"]
+
+
+@pytest.mark.slow
+def test_a_connection_that_stays_idle_after_an_answer_is_closed(connection):
+    connection.sendall(head(b"{}") + b"{}")
+    assert answer(connection).status == 400
+    # The read gives up after 100 s, which is past the limit on idling and short of that on a whole request.
+    assert until_closed(connection) == b""
