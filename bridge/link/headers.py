@@ -13,8 +13,9 @@ def read_headers(block: bytes) -> dict[str, str]:
     return headers
 
 
-def write_headers(headers: dict[str, str]) -> bytes:
+def write_headers(headers: dict[str, str]) -> bytes | None:
+    """None if one holds a line break, which would begin another header."""
     lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
     if not lines.count("\r") == lines.count("\n") == len(headers):
-        raise ValueError("a header holds a line break")
+        return None
     return f"NATS/1.0\r\n{lines}\r\n".encode()

@@ -34,7 +34,8 @@ class TunedClient(Client):
         if not (fits and flushes and self._status == Client.CONNECTED):
             return False
         if headers:
-            block = write_headers(headers)
+            if (block := write_headers(headers)) is None:
+                return False
             line = f"HPUB {subject} {reply} {len(block)} {len(block) + size}\r\n"
         else:
             block, line = b"", f"PUB {subject} {reply} {size}\r\n"

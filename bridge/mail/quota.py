@@ -118,6 +118,8 @@ class Quota:
         self, to: Recipient, size: int, retry_key: str, state: State, *, only_small: bool
     ) -> Entry | None:
         """Raises if the message does not fit, unless the mailbox has it already: then returns that copy."""
+        known = self._fills[shard_of(to.mailbox)]
+        known.bytes, known.read_at = state.bytes, time.monotonic()  # This saves the next reading.
         count, overhead = state.subjects.get(self._mailboxes.subject(to.mailbox), 0), self._overhead
         most_messages, most_bytes = self.most_messages(to), to.account.max_bytes or self._limits.mailbox_bytes
         fill = (state.bytes + size + overhead) / self._limits.shard_bytes

@@ -1,4 +1,4 @@
-"""One time limit for many requests. A timer for each, as `asyncio.timeout` sets, would cost a fortieth of a request."""
+"""One timer for the time limits of many requests. `asyncio.timeout` would set and cancel one for each."""
 
 import asyncio
 import time
@@ -10,17 +10,19 @@ class Deadline:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
+        # Finding it for each request would take a system call.
+        self._loop = asyncio.get_running_loop()
         # Oldest first, so the one timer waits for the first entry.
         self._due: dict[Any, float] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> None:
-        self._due[asyncio.current_task()] = time.monotonic() + self._seconds
+        self._due[asyncio.current_task(self._loop)] = time.monotonic() + self._seconds
         if self._timer is None:
             self._cancel_overdue()
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
-        task: Any = asyncio.current_task()
+        task: Any = asyncio.current_task(self._loop)
         overdue = self._due.pop(task, None) is None
         # A cancellation that someone else has asked for as well stays one.
         if overdue and not task.uncancel() and kind is asyncio.CancelledError:
@@ -30,7 +32,7 @@ class Deadline:
         self._timer, now = None, time.monotonic()
         for task, due in list(self._due.items()):
             if due > now:
-                self._timer = asyncio.get_running_loop().call_later(due - now, self._cancel_overdue)
+                self._timer = self._loop.call_later(due - now, self._cancel_overdue)
                 return
             del self._due[task]
             task.cancel()

@@ -106,10 +106,10 @@ class Dispatcher:
             raise problems.unsupported()
 
     def _headers(self, request: Request) -> tuple[tuple[str, str], ...]:
-        headers = [(RECEIPT_HEADER, ", ".join(request.receipts[:_RECEIPTS]))] if request.receipts else []
+        headers = ((RECEIPT_HEADER, ", ".join(request.receipts[:_RECEIPTS])),) if request.receipts else ()
         if request.key_generation and request.key_generation < self.services.keys.current:
-            headers.append((ROTATED_HEADER, "true"))
-        return tuple(headers)
+            return (*headers, (ROTATED_HEADER, "true"))
+        return headers
 
     def _charged(self, problem: Problem, peer: Peer, size: int) -> Problem:
         """Once an address has sent too much that is useless, its connections that did so are refused unheard."""

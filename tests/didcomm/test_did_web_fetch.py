@@ -1,6 +1,7 @@
 """did:web. DNS is substituted and answers only loopback, so that a broken guard could reach nothing else."""
 
 import asyncio
+import json
 import socket
 import ssl
 from datetime import UTC, datetime, timedelta
@@ -14,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from mediator.didcomm import limits
 from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
+from mediator.didcomm.keys import PrivateKey
 from mediator.didcomm.resolver import Resolver
 from mediator.didcomm.web import WebFetcher, document_url
 from mediator.outbound.addresses import is_public
@@ -169,6 +171,15 @@ async def test_documents_and_failures_are_cached_for_their_own_times(host, monke
     for _ in range(2):
         assert "does not serve" in await failure(resolver, host.did())
     assert len(host.paths) == 2
+
+
+async def test_a_key_that_the_document_has_replaced_no_longer_counts(host, monkeypatch):
+    resolver, kid = host.resolver(), host.did() + "#key"
+    monkeypatch.setattr(limits, "WEB_CACHE_SECONDS", 0)
+    for key in (PrivateKey.generate("X25519").public for _ in range(2)):
+        method = {"id": kid, "type": "Multikey", "publicKeyMultibase": key.multikey}
+        host.respond(text=json.dumps({"id": host.did(), "keyAgreement": [method]}))
+        assert await resolver.agreement_key(kid) == key
 
 
 @pytest.mark.parametrize("name", ["wallet.test", "inside.test", "127.0.0.1"])

@@ -10,7 +10,6 @@ import pytest
 from faults.system import make_node, proxy
 
 from bridge.errors import Unavailable
-from bridge.link.connection import Link
 from bridge.link.options import NatsOptions
 from bridge.link.starting import connected
 from bridge.link.tuned_client import TunedClient
@@ -41,6 +40,27 @@ async def test_a_connection_that_dies_under_a_write_leaves_no_task_behind(nats_s
     await client._process_op_err(ConnectionResetError())
     await asyncio.wait([listener], timeout=10)
     assert closed.is_set() and listener.done()
+
+
+@pytest.mark.parametrize("size", [0, 2000, 600_000], ids=["empty", "at once", "through nats-py"])
+async def test_what_is_published_arrives_whole_and_in_order(nats_server, size):
+    async with connected(NatsOptions((nats_server.url,), "test")) as link:
+        heard = await link.client.subscribe("heard")
+        sent = [(bytes([n]) * size, {"Number": f"{n} é"} if n % 2 else None) for n in range(4)]
+        for payload, headers in sent:
+            await link.publish("heard", payload, headers)
+        got = [await heard.next_msg(10) for _ in sent]
+        assert [(msg.data, msg.headers) for msg in got] == sent
+
+
+@pytest.mark.parametrize("value", ["a\r\nNats-Rollup: all", "a\nb", "a\rb"])
+async def test_a_line_break_cannot_add_a_header(nats_server, value):
+    async with connected(NatsOptions((nats_server.url,), "test")) as link:
+        heard = await link.client.subscribe("heard")
+        await link.publish("heard", b"", {"Name": value})
+        headers = (await heard.next_msg(10)).headers
+        assert list(headers) == ["Name"]
+        assert headers["Name"].split() == value.split()
 
 
 @pytest.mark.long
@@ -141,15 +161,16 @@ async def cancelled_at(step, link, work):
     """Cancels `work` as it sends its request number `step`. Returns whether it came that far."""
     steps = itertools.count()
 
-    async def publish(*args, **options):
-        await Link.publish(link, *args, **options)
+    def publish(*args):
+        sent = TunedClient.publish_at_once(link.client, *args)
         if next(steps) == step:
             scope.cancel()
+        return sent
 
-    link.publish = publish
+    link.client.publish_at_once = publish
     with anyio.CancelScope() as scope:
         await work
-    del link.publish
+    del link.client.publish_at_once
     return scope.cancel_called
 
 
