@@ -19,7 +19,8 @@ from bench.traffic import Load
 from bench.wallets import V1Wallet, V2Wallet, letter
 
 SOCKETS, LARGE_ENVELOPES, SOAK_SECONDS, SOAK_WALLETS = 10_000, 100, 600, 200
-
+# The pings of so many sockets may keep the node from ever looking idle.
+_SETTLE_SECONDS = 5
 
 W = TypeVar("W")
 
@@ -68,7 +69,7 @@ async def sockets(run: Run) -> Figures:
         wallets = await load.enrolled(run.scaled(SOCKETS))
         before, consumers = sum(running.memory().values()), await _consumers(running)
         opened = await _all(partial(_live, running), wallets)
-        await running.settle()
+        await running.settle(_SETTLE_SECONDS)
         idle = {
             "count": len(opened),
             "kb_each": round((sum(running.memory().values()) - before) * 1000 / len(opened), 1),
@@ -111,7 +112,7 @@ async def wave(run: Run) -> Figures:
         load, payload = Load(running, run.progress), letter()
         await load.enrol(wallets := await load.v1_wallets(run.scaled(SOCKETS)))
         opened = await _all(connected, wallets)
-        await running.settle()
+        await running.settle(_SETTLE_SECONDS)
         await running.stop()
         await asyncio.gather(*(socket.wait_closed() for socket in opened))
         await running.start()
