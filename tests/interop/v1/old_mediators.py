@@ -57,6 +57,8 @@ class AcaPyMediator(AcaPy):
             await store.close()
 
         asyncio.run(write())
+        # Askar's threads may fold SQLite's log into the file after `close` has returned.
+        eventually(lambda: not any(self.folder.glob("wallet/agent/sqlite.db-*")))
 
 
 class Postgres:
