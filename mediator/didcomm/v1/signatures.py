@@ -1,12 +1,11 @@
 """The two ways in which a handshake's response is signed by the key of the invitation."""
 
 import base64
-import uuid
 from typing import Any
 
 import msgspec
 
-from mediator.didcomm.encoding import to_base64url
+from mediator.didcomm.encoding import new_id, to_base64url
 from mediator.didcomm.v1.keys import Keypair
 from mediator.didcomm.v1.message import PREFIX
 
@@ -19,7 +18,7 @@ def signed_attachment(content: bytes, media_type: str, key: Keypair) -> dict[str
     signature = key.sign(f"{protected}.{to_base64url(content)}".encode())
     jws = {"header": {"kid": kid}, "protected": protected, "signature": to_base64url(signature)}
     data = {"base64": base64.b64encode(content).decode(), "jws": jws}
-    return {"@id": str(uuid.uuid4()), "mime-type": media_type, "data": data}
+    return {"@id": new_id(), "mime-type": media_type, "data": data}
 
 
 def signed_field(value: dict[str, Any], key: Keypair, now: float) -> dict[str, str]:

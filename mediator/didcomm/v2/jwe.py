@@ -24,7 +24,6 @@ from mediator.didcomm.v2.message import ENCRYPTED_TYPE
 
 ANONCRYPT = "ECDH-ES+A256KW"
 AUTHCRYPT = "ECDH-1PU+A256KW"
-_SIZED_ALG = {alg: len(alg).to_bytes(4) + alg.encode() for alg in (ANONCRYPT, AUTHCRYPT)}
 
 
 class Header(Struct, omit_defaults=True):
@@ -200,9 +199,13 @@ def _wrapping_key(
     suffix = b""
     if channel:
         secret += _static_secret(channel.own_key, channel.peer_key.point)
-        suffix = b"" if channel.tagless else len(tag).to_bytes(4) + tag
-    parties = len(apu).to_bytes(4), apu, len(apv).to_bytes(4), apv
-    return sha256(b"".join((b"\0\0\0\1", secret, _SIZED_ALG[alg], *parties, b"\0\0\1\0", suffix))).digest()
+        suffix = b"" if channel.tagless else _sized(tag)
+    parts = (b"\0\0\0\1", secret, _sized(alg.encode()), _sized(apu), _sized(apv), b"\0\0\1\0", suffix)
+    return sha256(b"".join(parts)).digest()
+
+
+def _sized(data: bytes) -> bytes:
+    return len(data).to_bytes(4) + data
 
 
 @lru_cache(SENDER_CACHE_ENTRIES)
