@@ -72,7 +72,7 @@ services:
       - config:/etc/mediator:ro
       - nats-auth:/etc/nats-auth:ro
     environment:
-      # Bounds the server's cache of blocks. Keep it above the size of the store.
+      # Bounds the server's cache of blocks. docs/performance.md says how to size it.
       GOMEMLIMIT: ${GOMEMLIMIT:-4GiB}
     stop_grace_period: 60s
     healthcheck:
