@@ -1,5 +1,6 @@
 """What the books say when NATS's files are damaged, or something else deletes mail."""
 
+import math
 import signal
 
 import anyio
@@ -7,7 +8,10 @@ import pytest
 from books_tools import BOB, EVE, audited, collect, failures, ids_in, reconnected, send
 from joining.nats_site import all_events, fill, until
 
+from bridge.accounts.keylists import Update
+from bridge.events.bookkeeper import registry_sweep
 from bridge.events.bookkeeper.checkpoint import read_losses
+from bridge.events.bookkeeper.index import Index
 from bridge.link.streams import Stream, call
 from bridge.names import shard_of
 from support.agent import Agent, letter
@@ -36,6 +40,13 @@ def truncate(block):
 
 def delete(block):
     block.unlink()
+
+
+async def logged(caplog, text):
+    async def found():
+        return text in caplog.text
+
+    await until(found)
 
 
 async def assert_lost(store, mailbox, before):
@@ -187,7 +198,7 @@ async def test_lost_registry_records_are_reported_and_stranded_mail_is_lost_not_
         await audited(store)
         assert (await read_losses(store.link)).registry_records >= 2
         assert "mediator_REGISTRY has lost" in caplog.text
-        assert f"mailbox {mailbox} holds mail but has no account" in caplog.text
+        await logged(caplog, f"mailbox {mailbox} holds mail but has no account")
         await store.intake.accept(recipient, b"brief", expires=store.link.clock.now() + 0.1)
         [event] = await until(lambda: failures(store, "lost"))
         assert event.subject == mailbox
@@ -201,6 +212,29 @@ async def test_a_lost_route_is_mended_after_a_start(site):
     async with site.store(url, books=True) as store:
         recipient = await until(lambda: store.registry.recipient(store.registry.hash_name(BOB)))
         assert recipient.mailbox == mailbox
+
+
+async def test_the_sweep_reaches_every_account_and_looks_up_only_those_that_lack_a_route(site, monkeypatch):
+    for page in ("_ROUTES_PAGE", "_RECORDS_PAGE", "_MESSAGES_PAGE"):
+        monkeypatch.setattr(registry_sweep, page, 3)
+    async with site.store(site.server().url) as store:
+        mailboxes, hashed, index = [], store.registry.hash_name, Index()
+        for number in range(20):
+            mailboxes.append(await send(store, f"did:example:{number}", 2))
+            owner, name = await store.registry.owner(hashed(f"did:example:{number}")), f"did:listed:{number}"
+            await store.keylists.update(owner, [Update(hashed(name), name, True)], b"", None)
+        await store.remove_account(mailboxes[0])
+        await store.records.delete(f"route.{hashed('did:example:7')}")
+        await store.records.delete(f"route.{hashed('did:listed:19')}")
+        for seq, mailbox in enumerate(mailboxes):
+            index.set_record(mailbox, seq)
+            index.mail.add_messages(await store.mailboxes.listing(mailbox), math.inf, {})
+        index.drop_record(mailboxes[11])
+        end = (await store.records.stream.state()).last_seq
+        sweep, suspects = registry_sweep.RegistrySweep(store.records, index, end), []
+        while not sweep.finished:
+            suspects += await sweep.next_suspects()
+        assert suspects == [mailboxes[7], mailboxes[19], mailboxes[11]]
 
 
 def test_the_wallet_and_the_operator_hear_of_a_loss(start_mediator):

@@ -93,6 +93,7 @@ class Follower:
         await self._presence.stop()
         await self._log.close()
         await self._accounts.close()
+        await self._registry_audit.close()
         await each(MailReader.close, self._mail)
 
     async def work(self) -> bool:

@@ -131,13 +131,12 @@ class Index:
             self.db.execute("SELECT mailbox, seq FROM records WHERE seq > ? AND seq <= ?", (after, through))
         )
 
-    def mailbox_after(self, mailbox: str, *, even_empty: bool) -> str | None:
-        """The next mailbox that holds mail or, with `even_empty`, has an account's record."""
-        query = """SELECT min(next) FROM (
-            SELECT (SELECT min(mailbox) FROM messages WHERE mailbox > ?1) AS next
-            UNION ALL SELECT (SELECT min(mailbox) FROM records WHERE mailbox > ?1) WHERE ?2)"""
-        found: str | None = self.db.execute(query, (mailbox, even_empty)).fetchone()[0]
-        return found
+    def unowned_after(self, mailbox: str, messages: int) -> tuple[list[str], str | None]:
+        """Of the mailboxes of the next so many messages: those without an account's record, and the last one."""
+        query = """SELECT mailbox, mailbox IN (SELECT mailbox FROM records)
+            FROM (SELECT mailbox FROM messages WHERE mailbox > ? ORDER BY mailbox LIMIT ?) GROUP BY mailbox"""
+        owned = dict(self.db.execute(query, (mailbox, messages)))
+        return [found for found, has_record in owned.items() if not has_record], max(owned, default=None)
 
     def set_account(self, mailbox: str, account: Account) -> None:
         self.accounts += mailbox_rows.set_account(self.db, mailbox, account)

@@ -9,10 +9,11 @@ from bridge.errors import Fault
 from bridge.events.bookkeeper.account_reader import AccountReader
 from bridge.events.bookkeeper.checkpoint import Checkpoint
 from bridge.events.bookkeeper.index import Index
+from bridge.events.bookkeeper.registry_sweep import RegistrySweep
 
 log = logging.getLogger(__name__)
 
-# How much of a round goes to mending. Beyond this many accounts, and with no sign of damage, it is one mailbox.
+# How much of a round goes to mending. Beyond this many accounts, and with no sign of damage, it is one page.
 _MENDING_SECONDS = 0.02
 _FEW_ACCOUNTS = 1000
 
@@ -33,17 +34,25 @@ class RegistryAudit:
         self._index = index
         self._checkpoint = checkpoint
         self._stranded: set[str] = set()
-        # The last mailbox that was mended, or None when all have been.
-        self._mended_through: str | None = None
+        self._sweep: RegistrySweep | None = None
+        self._suspects: list[str] = []
         self._damaged = False
 
     def is_stranded(self, mailbox: str) -> bool:
         return mailbox in self._stranded and not self._index.has_record(mailbox)
 
     async def recheck_all(self) -> None:
-        """Not all damage shows in the counts. So every account is read again, and each that holds mail is mended."""
-        self._mended_through = ""
+        """Not all damage shows in the counts. So the registry is read again, and accounts that hold mail are mended."""
         await self._reader.begin_recheck()
+        await self._begin_sweep((await self._records.stream.state()).last_seq)
+
+    async def _begin_sweep(self, end: int) -> None:
+        await self.close()
+        self._sweep = RegistrySweep(self._records, self._index, end)
+
+    async def close(self) -> None:
+        if self._sweep:
+            await self._sweep.close()
 
     async def run(self) -> None:
         """Nothing deletes an account's record, so there are never fewer, and the stream never ends earlier."""
@@ -68,21 +77,31 @@ class RegistryAudit:
             )
             checkpoint.lost_records += lost
             checkpoint.last_loss = self._link.clock.now()
-            self._mended_through, self._damaged = "", True
+            self._damaged = True
+            await self._begin_sweep(end)
         checkpoint.accounts, checkpoint.registry = index.records, end
 
     async def recheck_some(self) -> None:
+        until = time.monotonic() + _MENDING_SECONDS * (self._damaged or self._index.records <= _FEW_ACCOUNTS)
+        with self._link.faults.reported("rechecking the registry"):
+            while self._sweep:
+                await self._step(self._sweep)
+                if time.monotonic() >= until:
+                    return
+
+    async def _step(self, sweep: RegistrySweep) -> None:
+        """The index must know which accounts are left before the sweep asks it."""
         if self._reader.rechecking:
             await self._reader.recheck()
-        until = time.monotonic() + _MENDING_SECONDS * (self._damaged or self._index.records <= _FEW_ACCOUNTS)
-        while self._mended_through is not None:
-            mailbox = self._index.mailbox_after(self._mended_through, even_empty=self._damaged)
-            if mailbox:
-                await self._mend(mailbox)
-            self._mended_through = mailbox
-            if time.monotonic() >= until:
-                return
-        self._damaged = False
+        elif self._suspects:
+            await self._mend(self._suspects[-1])
+            self._suspects.pop()
+        elif sweep.finished:
+            self._sweep, self._damaged = None, False
+        else:
+            found = await sweep.next_suspects()
+            # An enrolment or import that is under way also lacks its route, but holds no mail yet.
+            self._suspects = found if self._damaged else [box for box, _ in self._index.mail.newest(found)]
 
     async def _mend(self, mailbox: str) -> None:
         try:
