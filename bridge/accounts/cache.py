@@ -39,6 +39,8 @@ class RegistryCache:
         self._cache: OrderedDict[str, Any] = OrderedDict()
         self._evictions = 0
         self._position = 0
+        # The sequences beyond that position which this process wrote, and so need not read.
+        self._own: set[int] = set()
         self._generation = 0
         self._checked_at = float("-inf")
         self._stale = asyncio.Event()
@@ -70,20 +72,33 @@ class RegistryCache:
         value, _ = await self.read(key, shape)
         # An eviction in between may have been meant for the very record that was read.
         if value is not None and evictions == self._evictions:
-            self._cache[key] = value
-            if len(self._cache) > _CACHED_RECORDS:
-                self._cache.popitem(last=False)
+            self._keep(key, value)
         return value
 
-    async def write(self, key: str, value: object, revision: int) -> int:
-        """Raises Conflict unless the record still has this revision."""
+    def _keep(self, key: str, value: object) -> None:
+        self._cache[key] = value
+        if len(self._cache) > _CACHED_RECORDS:
+            self._cache.popitem(last=False)
+
+    async def write(self, key: str, value: object, revision: int, cache_as: type | None = None) -> int:
+        """Raises Conflict unless the record still has this revision. `cache_as` is its shape for `cached`."""
+        sealed = self._keys.seal(value, key)
         try:
-            seq = await self.stream.replace(self.root + key, self._keys.seal(value, key), revision)
+            seq = await self.stream.replace(self.root + key, sealed, revision)
         finally:
             self._evict(key)
-        if seq == self._position + 1:
-            self._position = seq
+        # If a later change is known already, it may have been to this record.
+        if cache_as and seq > max(self._position, *self._own, 0):
+            self._keep(key, self._keys.open(sealed, key, cache_as))
+        if len(self._own) < _CHANGES_PER_CHECK:
+            self._own.add(seq)
+        self._move_to(self._position)
         return seq
+
+    def _move_to(self, position: int) -> None:
+        while position + 1 in self._own:
+            position += 1
+        self._position, self._own = position, {seq for seq in self._own if seq > position}
 
     async def change(self, key: str, shape: type[T], edit: Callable[[T | None], T | None]) -> T | None:
         """Writes what `edit` makes of the record, again if another writer was first. None leaves it as it is."""
@@ -139,11 +154,13 @@ class RegistryCache:
                 if change is None:
                     self._checked_at = asked_at
                     return
-                self._evict(change.subject.removeprefix(self.root))
-                self._position = max(self._position, change.seq)
+                if change.seq not in self._own:
+                    self._evict(change.subject.removeprefix(self.root))
+                self._move_to(max(self._position, change.seq))
         # Too far behind, or connected anew to a store that may have been restored: start again.
         asked_at = time.monotonic()
         self._position = (await self.stream.state()).last_seq
         self._evictions += 1
         self._cache.clear()
+        self._own.clear()
         self._generation, self._checked_at = generation, asked_at

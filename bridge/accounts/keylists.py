@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from bridge.accounts.cache import RACE_TRIES, RegistryCache
-from bridge.accounts.records import Recipient, RouteRecord
+from bridge.accounts.records import Recipient, Route, RouteRecord
 from bridge.accounts.registry import Registry
 from bridge.concurrency import Locks, each
 from bridge.errors import Conflict, StoreError
@@ -159,7 +159,7 @@ class Keylists:
                 )
             with suppress(Conflict):
                 if wanted != route:
-                    await self._records.write(key, wanted, revision)
+                    await self._records.write(key, wanted, revision, Route)
                 await self._registry.write_alias(alias, update.name_hash)
                 was_active = route is not None and route.mailbox == owner.mailbox and route.active
                 return "no_change" if known == was_active == update.add else "success", True

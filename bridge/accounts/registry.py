@@ -155,12 +155,12 @@ class Registry:
                 generation=generation or self._keys.current,
                 parts=tuple(parts or ()),
             )
-            opened = await self.records.write(f"account.{mailbox}", account, 0)
+            opened = await self.records.write(f"account.{mailbox}", account, 0, Account)
             for kind, part in (parts or {}).items():
                 await self.records.write(part_key(mailbox, kind), part, 0)
             try:
                 await self.records.write(
-                    f"route.{name_hash}", RouteRecord(mailbox, signs_in=True, alias=alias), revision
+                    f"route.{name_hash}", RouteRecord(mailbox, signs_in=True, alias=alias), revision, Route
                 )
             except Conflict:
                 await self.records.write(f"account.{mailbox}", Account("", removed=True), opened)
