@@ -270,7 +270,7 @@ class Link:
         self._pending[inbox] = (future, time.monotonic() + seconds, subject)
         try:
             if not (self.connected and self.client.publish_at_once(subject, payload, inbox, headers)):
-                await self.publish(subject, payload, headers, reply=inbox)
+                await self._publish_slowly(subject, payload, headers, inbox)
             reply = await future
         except BaseException:
             if not future.cancel() and not future.cancelled():
@@ -299,13 +299,19 @@ class Link:
     async def publish(
         self, subject: str, payload: bytes = b"", headers: dict[str, str] | None = None, reply: str = ""
     ) -> None:
+        if not (self.connected and self.client.publish_at_once(subject, payload, reply, headers)):
+            await self._publish_slowly(subject, payload, headers, reply)
+
+    async def _publish_slowly(
+        self, subject: str, payload: bytes, headers: dict[str, str] | None, reply: str
+    ) -> None:
+        """It may have to wait: for a move to another server, or for room to write."""
         if not (self.connected or self._settled.is_set()):
             await self._settled.wait()
         if not self.connected:
             raise Unavailable("not connected to NATS")
         try:
-            if not self.client.publish_at_once(subject, payload, reply, headers):
-                await self.client.publish(subject, payload, reply, headers)
+            await self.client.publish(subject, payload, reply, headers)
         except _BROKEN as error:
             raise Unavailable("NATS did not take the message") from error
 

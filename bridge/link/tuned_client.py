@@ -8,14 +8,19 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from bridge.link.headers import read_headers, write_headers
+from bridge.link.headers import write_headers
+from bridge.link.parser import MessageParser
 
 # With more than this waiting to be sent, nats-py decides whether a publisher has to wait.
 _QUICK_BYTES = 256 * 1024
 
 
 class TunedClient(Client):
-    _direct: tuple[int, Callable[[Msg], None]] | None = None
+    _ps: MessageParser
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ps = MessageParser(self)
 
     @property
     def server_id(self) -> str:
@@ -23,7 +28,7 @@ class TunedClient(Client):
 
     def take_directly(self, subscription: Subscription, take: Callable[[Msg], None]) -> None:
         """Hands a subscription's messages over as they are parsed, without its queue and its task."""
-        self._direct = subscription._id, take
+        self._ps.takers[subscription._id] = take
 
     def publish_at_once(
         self, subject: str, payload: bytes, reply: str, headers: dict[str, str] | None
@@ -44,12 +49,6 @@ class TunedClient(Client):
         if flushes.empty():
             flushes.put_nowait(asyncio.Future())
         return True
-
-    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
-        if self._direct is None or sid != self._direct[0]:
-            return await super()._process_msg(sid, subject, reply, data, headers)
-        parsed = read_headers(headers) if headers else None
-        return self._direct[1](Msg(self, subject.decode(), reply.decode(), data, parsed))
 
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
         # An account's own limit comes in a later INFO. Whoever exceeds it is disconnected.
