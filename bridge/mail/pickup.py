@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import takewhile
 
 from cachetools import TTLCache
@@ -12,28 +11,19 @@ from bridge.errors import StoreError, Unreadable
 from bridge.events.journal import Journal, Outcome
 from bridge.events.log import Evidence
 from bridge.link.connection import Link
-from bridge.link.consumers import IDLE_SECONDS, Consumer
+from bridge.link.consumers import IDLE_SECONDS
 from bridge.link.streams import State, Stored
 from bridge.link.versions import keeps_purges, parse_version
+from bridge.mail.drain import Drain
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.quota import Quota
 from bridge.mail.record import Entry, Mail, issued_for, open_mail
 from bridge.mail.redelivery import Attempts, Deliveries
-from bridge.mail.replicas import leader_agrees
 
 DELIVERY_BYTES = 2 * 1024 * 1024
 DELIVERY_MESSAGES = 1000
 _FRAMING_BYTES = 128
-_REMEMBERED_MESSAGES = 50_000
-
-
-@dataclass(slots=True)
-class _Drain:
-    """A consumer that has read a mailbox from its start, and what it delivered that is not yet acknowledged."""
-
-    consumer: Consumer
-    generation: int
-    unacknowledged: dict[str, tuple[Entry, str]] = field(default_factory=dict)
+_DRAINS_KILOBYTES = 50_000
 
 
 class Pickup:
@@ -44,10 +34,8 @@ class Pickup:
         self._quota = quota
         self._locks = Locks()
         # Forgotten here well before the server drops the consumer.
-        self._drains: TTLCache[str, _Drain] = TTLCache(
-            _REMEMBERED_MESSAGES,
-            IDLE_SECONDS / 2,
-            getsizeof=lambda drain: len(drain.unacknowledged) + 10,
+        self._drains: TTLCache[str, Drain] = TTLCache(
+            _DRAINS_KILOBYTES, IDLE_SECONDS / 2, getsizeof=lambda drain: drain.kilobytes
         )
         self.deliveries = Deliveries(journal)
 
@@ -95,40 +83,21 @@ class Pickup:
                 self.deliveries.fetched(mailbox, [mail.entry for mail in batch])
             return batch
 
-    def _take_drain(self, mailbox: str) -> _Drain | None:
+    def _take_drain(self, mailbox: str) -> Drain | None:
         """Takes the drain out of the cache. It is put back only after success, so a broken one is never reused."""
         drain = self._drains.pop(mailbox, None)
         return drain if drain and drain.generation == self._link.generation else None
 
     async def _next_in_order(self, mailbox: str, state: State, limit: int, max_bytes: int) -> list[Mail]:
-        drain = self._take_drain(mailbox)
-        if drain and (drain.unacknowledged or drain.consumer.spent):
-            # A second pull would skip what the first delivered.
-            await drain.consumer.close()
+        drain, count = self._take_drain(mailbox), min(limit, *state.subjects.values())
+        if drain and not drain.can_give(count, max_bytes):
+            await drain.close()
             drain = None
-        if drain is None:
-            consumer = await Consumer.create(
-                self._mailboxes.stream(mailbox),
-                self._mailboxes.subject(mailbox),
-                ack_policy="explicit",
-                ack_wait=86_400 * 10**9,
-                max_ack_pending=-1,
-            )
-            drain = _Drain(consumer, self._link.generation)
-        async with self._mailboxes.reading_bodies:
-            pulled = await drain.consumer.pull(min(limit, *state.subjects.values()), max_bytes)
-        batch = self.opened(pulled)
-        if (
-            not batch
-            or len(batch) < len(pulled)
-            or not await leader_agrees(self._mailboxes, state, drain.consumer, [mail.entry for mail in batch])
-        ):
-            await drain.consumer.close()
-            return []
-        drain.unacknowledged = {
-            m.entry.id: (m.entry, p.ack_subject) for m, p in zip(batch, pulled, strict=True)
-        }
-        self._drains[mailbox] = drain
+        drain = drain or await Drain.begin(self._mailboxes, mailbox)
+        if batch := await drain.next_page(state, count, max_bytes, self.opened):
+            self._drains[mailbox] = drain
+        else:
+            await drain.close()
         return batch
 
     async def _chosen(
@@ -169,8 +138,8 @@ class Pickup:
             entries = [delivered[key][0] for key in named if key in delivered] + list(filter(None, found))
             oldest = list(takewhile(named.__contains__, delivered)) if self._deletes_at_once else []
             await self._remove(mailbox, entries, "acknowledged", [delivered[key][0] for key in oldest], by)
-            if drain:
-                await self._advance(mailbox, drain, named)
+            if drain and await drain.acknowledge(named):
+                self._drains[mailbox] = drain
             self.deliveries.acknowledged(mailbox, entries)
             return entries
 
@@ -183,14 +152,6 @@ class Pickup:
     async def _entry(self, mailbox: str, message_id: str) -> Entry | None:
         found = await self._mailboxes.find(mailbox, message_id)
         return found[0] if found else None
-
-    async def _advance(self, mailbox: str, drain: _Drain, acknowledged: set[str]) -> None:
-        subjects = [drain.unacknowledged.pop(key)[1] for key in acknowledged & drain.unacknowledged.keys()]
-        if drain.unacknowledged or drain.consumer.pending:
-            await drain.consumer.acknowledge(subjects)
-            self._drains[mailbox] = drain
-        else:
-            await drain.consumer.close()
 
     async def purge(self, mailbox: str, entries: list[Entry] | None = None) -> int:
         """An operator's removal of the given messages, or of all. Returns how many."""

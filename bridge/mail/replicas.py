@@ -4,8 +4,10 @@ On a cluster a consumer usually stands on a follower. One that lags would delive
 that is damaged would pass over mail, which the deletion of everything up to the acknowledged batch would then take.
 """
 
+import math
+from typing import NamedTuple
+
 from bridge.concurrency import each
-from bridge.link.consumers import Consumer
 from bridge.link.streams import State
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.record import Entry
@@ -14,24 +16,32 @@ from bridge.mail.record import Entry
 _APPLIED_SECONDS = 2.0
 
 
-async def leader_agrees(mailboxes: Mailboxes, state: State, consumer: Consumer, batch: list[Entry]) -> bool:
-    """Whether the batch is the mailbox's oldest mail. `state` is the leader's, with the mailbox's count."""
-    on_leader = not mailboxes.replicated or consumer.server == state.leader
-    if on_leader or await _same_by_count(mailboxes, state, consumer, batch):
+class View(NamedTuple):
+    """A mailbox as a replica had it at a pull."""
+
+    messages: int
+    last_pulled: int
+    # It had all mail that was accepted before this time.
+    complete_before: float
+
+
+def complete_before(mailboxes: Mailboxes, state: State, server: str) -> float:
+    return mailboxes.link.clock.now() - _APPLIED_SECONDS if server in state.up_to_date else -math.inf
+
+
+async def leader_agrees(mailboxes: Mailboxes, state: State, view: View, batch: list[Entry]) -> bool:
+    """Whether the batch, with which the view begins, is the mailbox's oldest mail. `state` has the leader's count."""
+    if len(batch) > 1 and await _same_by_count(mailboxes, state, view, batch[0].mailbox):
         return True
     mailbox, sequences = batch[0].mailbox, [entry.seq for entry in batch]
     following = await each(lambda seq: mailboxes.after(mailbox, seq), [0, *sequences[:-1]])
     return [stored and stored.seq for stored in following] == sequences
 
 
-async def _same_by_count(mailboxes: Mailboxes, state: State, consumer: Consumer, batch: list[Entry]) -> bool:
-    """A follower that has the newest message, and as many as the leader, has missed no deletion."""
-    if len(batch) == 1 or len(batch) + consumer.pending != sum(state.subjects.values()):
+async def _same_by_count(mailboxes: Mailboxes, state: State, view: View, mailbox: str) -> bool:
+    """A follower that had the newest message, and as many as the leader, has missed no deletion."""
+    if view.messages != sum(state.subjects.values()) or not (stored := await mailboxes.newest(mailbox)):
         return False
-    if not (stored := await mailboxes.newest(batch[0].mailbox)):
-        return False
-    if stored.seq == batch[-1].seq:
-        return True
-    applied = mailboxes.link.clock.now() - _APPLIED_SECONDS
-    settled = any(entry.accepted < applied for entry in mailboxes.entries([stored]))
-    return settled and consumer.server in state.up_to_date
+    return stored.seq == view.last_pulled or any(
+        entry.accepted < view.complete_before for entry in mailboxes.entries([stored])
+    )
