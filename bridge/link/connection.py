@@ -27,6 +27,7 @@ from bridge.link.connect_errors import explain
 from bridge.link.faults import Faults
 from bridge.link.options import NatsOptions, without_credentials
 from bridge.link.tuned_client import TunedClient
+from bridge.link.versions import Version, parse_version
 from bridge.names import Names
 
 log = logging.getLogger(__name__)
@@ -81,6 +82,11 @@ class Link:
     def _loop(self) -> asyncio.AbstractEventLoop:
         """Asking asyncio for it takes a system call."""
         return asyncio.get_running_loop()
+
+    @property
+    def streams_version(self) -> Version:
+        """The release of the server that holds the streams. In another domain that is not known, and is 0.0.0."""
+        return parse_version("" if self.options.domain else self.client.server_version)
 
     async def connect(self) -> None:
         """Tries each server once, and last the one that was just left."""

@@ -26,6 +26,7 @@ class Consumer:
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        self._config: dict[str, Any] = {}
         self._link = stream.link
         self._name = secrets.token_hex(8)
         self._delivered = 0
@@ -38,7 +39,7 @@ class Consumer:
     @classmethod
     async def create(cls, stream: Stream, subject: str, start: int = 1, **config: Any) -> "Consumer":
         consumer = cls(stream)
-        config = {
+        consumer._config = {
             "name": consumer._name,
             "filter_subject": subject,
             "deliver_policy": "by_start_sequence",
@@ -48,10 +49,19 @@ class Consumer:
             "num_replicas": 1,
             "inactive_threshold": IDLE_SECONDS * 10**9,
         } | config
-        request = {"stream_name": stream.name, "config": config}
+        request = {"stream_name": stream.name, "config": consumer._config}
         info = await call(stream.link, consumer._operation("CREATE"), request)
         consumer.pending, consumer.server = info["num_pending"], info.get("cluster", {}).get("leader", "")
         return consumer
+
+    async def start_over(self, subject: str) -> None:
+        """Makes it as good as a new one for this subject. Needs nats-server 2.14."""
+        if subject != self._config["filter_subject"]:
+            self._config["filter_subject"] = subject
+            request = {"stream_name": self._stream.name, "config": self._config, "action": "update"}
+            await call(self._link, self._operation("CREATE"), request)
+        info = await call(self._link, self._operation("RESET"), {"seq": self._config["opt_start_seq"]})
+        self.pending, self._delivered = info["num_pending"], 0
 
     def _operation(self, verb: str) -> str:
         return f"CONSUMER.{verb}.{self._stream.name}.{self._name}"

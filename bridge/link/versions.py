@@ -1,10 +1,12 @@
 """The nats-server releases on which the store keeps its promises."""
 
 import re
+from functools import lru_cache
 
 Version = tuple[int, int, int]
 
 
+@lru_cache(maxsize=16)
 def parse_version(text: str) -> Version:
     found = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
     return (int(found[1]), int(found[2]), int(found[3])) if found else (0, 0, 0)
@@ -29,3 +31,7 @@ def objection(version: Version, *, replicated: bool) -> str | None:
 def keeps_purges(version: Version) -> bool:
     """Whether a purge by subject outlasts a crash. After one on 2.10.27, a stream's oldest messages came back."""
     return version >= (2, 14, 1)
+
+
+def resets_consumers(version: Version) -> bool:
+    return version >= (2, 14, 0)

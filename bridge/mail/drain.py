@@ -1,7 +1,6 @@
 """Reading a mailbox in order, page by page, through one explicit-ack consumer."""
 
 from collections.abc import Callable, Sequence
-from typing import Self
 
 from bridge.link.consumers import Consumer, Pulled
 from bridge.link.streams import State, Stored
@@ -17,27 +16,17 @@ _FOLLOWERS_PAGES = 4
 class Drain:
     """Its consumer has read the mailbox from the start. After an error or an empty page it is of no further use."""
 
-    def __init__(self, mailboxes: Mailboxes, consumer: Consumer) -> None:
+    def __init__(self, mailboxes: Mailboxes, mailbox: str, consumer: Consumer) -> None:
         # By id, oldest first: what was delivered, and the subject that acknowledges it.
         self.unacknowledged: dict[str, tuple[Entry, str]] = {}
+        self.consumer = consumer
         self.generation = mailboxes.link.generation
         self._mailboxes = mailboxes
-        self._consumer = consumer
+        self._subject = mailboxes.subject(mailbox)
         # What has been pulled and not yet delivered, and the most bytes that it may be.
         self._ahead: list[Pulled] = []
         self._max_bytes = 0
         self._complete_before = 0.0
-
-    @classmethod
-    async def begin(cls, mailboxes: Mailboxes, mailbox: str) -> Self:
-        consumer = await Consumer.create(
-            mailboxes.stream(mailbox),
-            mailboxes.subject(mailbox),
-            ack_policy="explicit",
-            ack_wait=86_400 * 10**9,
-            max_ack_pending=-1,
-        )
-        return cls(mailboxes, consumer)
 
     @property
     def kilobytes(self) -> int:
@@ -49,44 +38,41 @@ class Drain:
             return False  # The next page would skip them.
         if self._ahead:
             return count <= len(self._ahead) and max_bytes >= self._max_bytes
-        return not self._consumer.spent
+        return not self.consumer.spent
 
     async def next_page(
         self, state: State, count: int, max_bytes: int, opened: Callable[[Sequence[Stored]], list[Mail]]
     ) -> list[Mail]:
         """Empty unless it is the leader's oldest mail, and all of it opens. `state` has the mailbox's count."""
+        replicated = self._mailboxes.replicated
         # What was pulled earlier may be out of date, wherever it came from.
-        from_leader = not self._ahead and (
-            not self._mailboxes.replicated or self._consumer.server == state.leader
-        )
+        from_leader = not self._ahead and self.consumer.server == state.leader
         if not self._ahead:
-            await self._pull(state, count if from_leader else count * _FOLLOWERS_PAGES, max_bytes)
+            await self._pull(
+                state, count if from_leader or not replicated else count * _FOLLOWERS_PAGES, max_bytes
+            )
         pulled, self._ahead = self._ahead, self._ahead[count:]
-        page = opened(pulled[:count])
+        page = opened([message for message in pulled[:count] if message.subject == self._subject])
         if not page or len(page) < len(pulled[:count]):
             return []
-        view = View(len(pulled) + self._consumer.pending, pulled[-1].seq, self._complete_before)
-        if not (from_leader or await leader_agrees(self._mailboxes, state, view, [m.entry for m in page])):
+        view = View(len(pulled) + self.consumer.pending, pulled[-1].seq, self._complete_before)
+        # A late purge of the mailbox that a consumer read before can move it forward. It then counts too few.
+        whole = from_leader and view.messages >= sum(state.subjects.values())
+        entries = [mail.entry for mail in page]
+        if replicated and not (whole or await leader_agrees(self._mailboxes, state, view, entries)):
             return []
-        self.unacknowledged = {
-            m.entry.id: (m.entry, p.ack_subject) for m, p in zip(page, pulled, strict=False)
-        }
+        self.unacknowledged = {e.id: (e, p.ack_subject) for e, p in zip(entries, pulled, strict=False)}
         return page
 
     async def _pull(self, state: State, count: int, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._complete_before = complete_before(self._mailboxes, state, self._consumer.server)
+        self._complete_before = complete_before(self._mailboxes, state, self.consumer.server)
         async with self._mailboxes.reading_bodies:
-            self._ahead = await self._consumer.pull(min(count, *state.subjects.values()), max_bytes)
+            self._ahead = await self.consumer.pull(min(count, *state.subjects.values()), max_bytes)
 
     async def acknowledge(self, message_ids: set[str]) -> bool:
-        """Returns whether the drain goes on. Otherwise it has been closed."""
+        """Returns whether the drain goes on. One that ends has no use for the acks."""
         subjects = [self.unacknowledged.pop(key)[1] for key in message_ids & self.unacknowledged.keys()]
-        if goes_on := bool(self.unacknowledged or self._ahead or self._consumer.pending):
-            await self._consumer.acknowledge(subjects)
-        else:
-            await self.close()
+        if goes_on := bool(self.unacknowledged or self._ahead or self.consumer.pending):
+            await self.consumer.acknowledge(subjects)
         return goes_on
-
-    async def close(self) -> None:
-        await self._consumer.close()

@@ -13,12 +13,13 @@ from bridge.events.log import Evidence
 from bridge.link.connection import Link
 from bridge.link.consumers import IDLE_SECONDS
 from bridge.link.streams import State, Stored
-from bridge.link.versions import keeps_purges, parse_version
+from bridge.link.versions import keeps_purges
 from bridge.mail.drain import Drain
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.quota import Quota
 from bridge.mail.record import Entry, Mail, issued_for, open_mail
 from bridge.mail.redelivery import Attempts, Deliveries
+from bridge.mail.spare_consumers import SpareConsumers
 
 DELIVERY_BYTES = 2 * 1024 * 1024
 DELIVERY_MESSAGES = 1000
@@ -33,6 +34,7 @@ class Pickup:
         self._journal = journal
         self._quota = quota
         self._locks = Locks()
+        self._spares = SpareConsumers(mailboxes)
         # Forgotten here well before the server drops the consumer.
         self._drains: TTLCache[str, Drain] = TTLCache(
             _DRAINS_KILOBYTES, IDLE_SECONDS / 2, getsizeof=lambda drain: drain.kilobytes
@@ -91,13 +93,13 @@ class Pickup:
     async def _next_in_order(self, mailbox: str, state: State, limit: int, max_bytes: int) -> list[Mail]:
         drain, count = self._take_drain(mailbox), min(limit, *state.subjects.values())
         if drain and not drain.can_give(count, max_bytes):
-            await drain.close()
+            await self._spares.give_back(mailbox, drain.consumer)
             drain = None
-        drain = drain or await Drain.begin(self._mailboxes, mailbox)
+        drain = drain or Drain(self._mailboxes, mailbox, await self._spares.take(mailbox, state))
         if batch := await drain.next_page(state, count, max_bytes, self.opened):
             self._drains[mailbox] = drain
         else:
-            await drain.close()
+            await drain.consumer.close()
         return batch
 
     async def _chosen(
@@ -136,18 +138,15 @@ class Pickup:
             unknown = [key for key in named if key not in delivered and issued_for(keys, mailbox, key)]
             found = await each(lambda key: self._entry(mailbox, key), unknown)
             entries = [delivered[key][0] for key in named if key in delivered] + list(filter(None, found))
-            oldest = list(takewhile(named.__contains__, delivered)) if self._deletes_at_once else []
+            at_once = keeps_purges(self._link.streams_version)
+            oldest = list(takewhile(named.__contains__, delivered)) if at_once else []
             await self._remove(mailbox, entries, "acknowledged", [delivered[key][0] for key in oldest], by)
             if drain and await drain.acknowledge(named):
                 self._drains[mailbox] = drain
+            elif drain:
+                await self._spares.give_back(mailbox, drain.consumer)
             self.deliveries.acknowledged(mailbox, entries)
             return entries
-
-    @property
-    def _deletes_at_once(self) -> bool:
-        version = parse_version(str(self._link.client.connected_server_version))
-        # In another domain, the streams are on a server whose version is not known here.
-        return keeps_purges(version) and not self._link.options.domain
 
     async def _entry(self, mailbox: str, message_id: str) -> Entry | None:
         found = await self._mailboxes.find(mailbox, message_id)

@@ -1,11 +1,16 @@
 """Pages from a follower's consumer are the leader's oldest mail."""
 
 import re
+from functools import partial
 
 import pytest
 from mail_tools import enrol, offer
 
+from bridge.concurrency import each
+from bridge.link.consumers import Consumer
+from bridge.link.streams import call
 from bridge.mail import replicas
+from bridge.names import shard_of
 from support.nats_server import cluster
 
 
@@ -56,6 +61,7 @@ async def page(store, mailbox, limit=3):
 async def mailbox_after_one_page(store, name, *, on_leader):
     """The cluster places a consumer at random, so this tries until it has the wanted kind."""
     for attempt in range(60):
+        store.pickup._spares._spares.clear()
         to = await enrol(store, f"did:example:{name}-{attempt}")
         for _ in range(9):
             await offer(store, to)
@@ -63,11 +69,7 @@ async def mailbox_after_one_page(store, name, *, on_leader):
         await store.pickup.acknowledge(to.mailbox, [(await store.mailboxes.listing(to.mailbox))[0].id])
         await page(store, to.mailbox)
         drain, state = store.pickup._drains.get(to.mailbox), await store.mailboxes.stream(to.mailbox).state()
-        if (
-            drain
-            and (drain._consumer.server == state.leader) == on_leader
-            and bool(drain._ahead) != on_leader
-        ):
+        if drain and (drain.consumer.server == state.leader) == on_leader and bool(drain._ahead) != on_leader:
             return to
     raise AssertionError("no consumer was placed as wanted")
 
@@ -108,3 +110,62 @@ async def test_a_further_page_takes_two_requests(site, cluster_url, monkeypatch,
         monkeypatch.setattr(store.link, "request", noting)
         assert len(await store.pickup.fetch(to.mailbox, 3)) == 3
         assert asked == expected
+
+
+async def in_one_shard(store, count):
+    accounts = [await enrol(store, f"did:example:{number}") for number in range(8 * count)]
+    return max(([to for to in accounts if shard_of(to.mailbox) == shard] for shard in range(8)), key=len)[
+        :count
+    ]
+
+
+@pytest.mark.cluster
+async def test_one_consumer_serves_mailbox_after_mailbox_and_gives_each_only_its_own(site, cluster_url):
+    async with site.store(cluster_url) as store:
+        accounts, names = await in_one_shard(store, 6), []
+        for to in accounts * 4:
+            await offer(store, to)
+        # Backwards, so that each mailbox's oldest mail lies before what the consumer has just read.
+        for to in reversed(accounts):
+            batch = await store.pickup.fetch(to.mailbox, 10)
+            assert [mail.entry.mailbox for mail in batch] == [to.mailbox] * 4
+            if drain := store.pickup._drains.get(to.mailbox):
+                names.append(drain.consumer._name)
+            await store.pickup.acknowledge(to.mailbox, [mail.entry.id for mail in batch])
+            assert await store.mailboxes.count(to.mailbox) == 0
+        # The first may have stood on a follower that had not applied the last write.
+        assert len(names) >= 5 and len(set(names)) < len(names)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("trouble", ["deleted", "not turned", "moved on"])
+async def test_a_spare_consumer_that_misbehaves_costs_no_mail(site, cluster_url, monkeypatch, trouble):
+    monkeypatch.setattr("bridge.mail.spare_consumers._SPARE_SECONDS", 600)
+    async with site.store(cluster_url) as store:
+        before = await mailbox_after_one_page(store, "eve", on_leader=True)
+        consumer, start_over = store.pickup._drains[before.mailbox].consumer, Consumer.start_over
+        while await page(store, before.mailbox):
+            pass
+        bob = next(
+            to
+            for to in await each(partial(enrol, store), [f"did:example:{n}" for n in range(150)])
+            if shard_of(to.mailbox) == shard_of(before.mailbox)
+        )
+        for to in (before, bob) * 4:
+            await offer(store, to)
+        waiting, reused = await store.mailboxes.listing(bob.mailbox), []
+
+        async def badly(self, subject):
+            reused.append(self)
+            if trouble == "deleted":
+                await call(store.link, self._operation("DELETE"))
+            await start_over(
+                self, store.mailboxes.subject(before.mailbox) if trouble == "not turned" else subject
+            )
+            if trouble == "moved on":
+                await call(store.link, self._operation("RESET"), {"seq": waiting[1].seq})
+
+        monkeypatch.setattr(Consumer, "start_over", badly)
+        assert await page(store, bob.mailbox) == [entry.id for entry in waiting[:3]]
+        assert reused == [consumer]
+        assert [await store.mailboxes.count(to.mailbox) for to in (before, bob)] == [4, 1]

@@ -1,0 +1,62 @@
+"""Consumers that wait a few seconds for another drain.
+
+A cluster logs the making of a consumer, and its deletion, on every server. Turning one to another mailbox costs a
+third of that. One that nobody takes is dropped by its server.
+"""
+
+import time
+from collections import defaultdict
+
+from bridge.errors import StoreError
+from bridge.link.consumers import IDLE_SECONDS, Consumer
+from bridge.link.streams import State
+from bridge.link.versions import resets_consumers
+from bridge.mail.mailboxes import Mailboxes
+from bridge.names import shard_of
+
+_SPARES_PER_SHARD = 6
+# A drain may have been idle for half of the server's time before its consumer comes here.
+_SPARE_SECONDS = IDLE_SECONDS / 3
+
+
+class SpareConsumers:
+    def __init__(self, mailboxes: Mailboxes) -> None:
+        self._mailboxes = mailboxes
+        self._link = mailboxes.link
+        # By shard, oldest first: each with the connection and the time until which it may be used.
+        self._spares: dict[int, dict[Consumer, tuple[int, float]]] = defaultdict(dict)
+
+    async def take(self, mailbox: str, state: State) -> Consumer:
+        """An explicit-ack consumer at the start of the mailbox. `state` is its stream's."""
+        spares, subject = self._usable(mailbox), self._mailboxes.subject(mailbox)
+        # The leader's need no check. A server that is not up to date may be down.
+        on_leader = [spare for spare in spares if spare.server == state.leader]
+        if best := on_leader or [spare for spare in spares if spare.server in state.up_to_date]:
+            del spares[consumer := best[-1]]
+            try:
+                await consumer.start_over(subject)
+            except StoreError:
+                await consumer.close()
+                raise
+            return consumer
+        return await Consumer.create(
+            self._mailboxes.stream(mailbox),
+            subject,
+            ack_policy="explicit",
+            ack_wait=86_400 * 10**9,
+            max_ack_pending=-1,
+        )
+
+    async def give_back(self, mailbox: str, consumer: Consumer) -> None:
+        spares = self._usable(mailbox)
+        worth_keeping = self._mailboxes.replicated and resets_consumers(self._link.streams_version)
+        if worth_keeping and not consumer.spent and len(spares) < _SPARES_PER_SHARD:
+            spares[consumer] = self._link.generation, time.monotonic() + _SPARE_SECONDS
+        else:
+            await consumer.close()
+
+    def _usable(self, mailbox: str) -> dict[Consumer, tuple[int, float]]:
+        spares, now = self._spares[shard_of(mailbox)], (self._link.generation, time.monotonic())
+        for consumer in [consumer for consumer, until in spares.items() if until < now]:
+            del spares[consumer]
+        return spares
