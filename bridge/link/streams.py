@@ -170,13 +170,14 @@ class Stream:
             info.state.up_to_date = tuple(peer.name for peer in peers if peer.current)
         return info.state
 
-    async def counts(self) -> AsyncIterator[tuple[str, int]]:
-        """Every subject, with how many messages it has."""
+    async def counts(self, over: float = 0) -> AsyncIterator[tuple[str, int]]:
+        """Every subject that has more than `over` messages, with how many."""
         offset = 0
         while True:
             info = await self._ask("INFO", {"subjects_filter": ">", "offset": offset}, _Info)
-            for item in info.state.subjects.items():
-                yield item
+            for subject, count in info.state.subjects.items():
+                if count > over:
+                    yield subject, count
             offset += len(info.state.subjects)
             if offset >= info.total or not info.state.subjects:
                 return

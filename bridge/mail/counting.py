@@ -76,6 +76,6 @@ class Counting:
         generation, self._allowances = self._link.generation, {}
         for stream in self._mailboxes.shards:
             if (await stream.state()).messages > self._limit / 4:
-                async for subject, count in stream.counts():
+                async for subject, count in stream.counts(over=self._limit / 4):
                     self._note(subject.rpartition(".")[2], count)
         self._surveyed_generation = generation

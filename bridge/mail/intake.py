@@ -85,44 +85,57 @@ class Intake:
         self, to: Recipient, payload: bytes, *, expires: float | None = None, trace: str | None = None
     ) -> Accepted:
         """Returns once JetStream has stored the payload, now or on an earlier try."""
-        keys, mailbox, size = self._mailboxes.keys, to.mailbox, len(payload)
+        mailbox, account, size = to.mailbox, to.account, len(payload)
         now = self._mailboxes.link.clock.now()
-        # A message that may expire within the retry window must not stand in for one that lives longer.
-        brief = expires if expires is not None and expires < now + self._limits.retry_seconds else ""
-        retry_key = keys.digest(b"retry", f"{mailbox} {to.name_hash} {brief} ".encode() + payload)
         until = now + self._limits.retention_seconds
         until = until if expires is None else min(until, expires)
-        header, body = compose(keys, mailbox, to.name_hash, payload, now, until)
-        headers = {RETRY_HEADER: retry_key, HEADER: header}
+        record = self._compose(to, payload, now, until, expires)
         if trace:
-            headers[TRACE_HEADER] = trace
+            record.headers[TRACE_HEADER] = trace
 
         large = self._quota.is_large(size)
         self._disk.claim(size)
         gate = self._gates.setdefault(mailbox, _Gate())
         gate.forwards += 1
         try:
-            if large and to.account.large_until < until:
+            if large and account.large_until < until:
                 await self._registry.mark_large(mailbox, until + self._limits.retention_seconds / 10)
-            only_small = not large and to.account.large_until <= now
-            on_defaults = to.account.max_messages is None and to.account.max_bytes is None
+            only_small = not large and account.large_until <= now
+            on_defaults = account.max_messages is None and account.max_bytes is None
             plain = only_small and on_defaults and not await self._quota.is_crowded_with(mailbox, size)
-            # Behind a checked write, the decision waits for what that write finds.
-            queues = gate.lock is not None
-            if queues or not (plain and self._counting.may_skip(mailbox)):
-                async with gate.turn():
-                    if not (queues and plain and self._counting.may_skip(mailbox)):
-                        await gate.until_clear()
-                        return await self._store_checked(
-                            to, _Record(size, headers, body), only_small=only_small
-                        )
+            if gate.lock:
+                # Behind a checked write, the decision waits for what that write finds.
+                return await self._store_in_turn(to, record, gate, only_small=only_small, plain=plain)
+            if not (plain and self._counting.may_skip(mailbox)):
+                return await self._store_in_turn(to, record, gate, only_small=only_small, plain=False)
             with gate:
-                return await self._store(mailbox, headers, body)
+                return await self._store(mailbox, record.headers, record.body)
         finally:
             gate.forwards -= 1
             if not gate.forwards:
                 del self._gates[mailbox]
             self._disk.release(size)
+
+    def _compose(
+        self, to: Recipient, payload: bytes, now: float, until: float, expires: float | None
+    ) -> _Record:
+        keys = self._mailboxes.keys
+        # A message that may expire within the retry window must not stand in for one that lives longer.
+        brief = expires if expires is not None and expires < now + self._limits.retry_seconds else ""
+        retry_key = keys.digest(b"retry", f"{to.mailbox} {to.name_hash} {brief} ".encode() + payload)
+        header, body = compose(keys, to.mailbox, to.name_hash, payload, now, until)
+        return _Record(len(payload), {RETRY_HEADER: retry_key, HEADER: header}, body)
+
+    async def _store_in_turn(
+        self, to: Recipient, record: _Record, gate: _Gate, *, only_small: bool, plain: bool
+    ) -> Accepted:
+        """A `plain` message may turn out to need no check."""
+        async with gate.turn():
+            if not (plain and self._counting.may_skip(to.mailbox)):
+                await gate.until_clear()
+                return await self._store_checked(to, record, only_small=only_small)
+        with gate:
+            return await self._store(to.mailbox, record.headers, record.body)
 
     async def _store_checked(self, to: Recipient, record: _Record, *, only_small: bool) -> Accepted:
         stream, subject = self._mailboxes.stream(to.mailbox), self._mailboxes.subject(to.mailbox)
