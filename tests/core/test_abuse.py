@@ -12,7 +12,7 @@ from mediator.protocols import rates
 from mediator.protocols.problems import Problem
 from support.agent import MEDIATION, Agent, letter
 from support.jetstream import events
-from support.waiting import eventually
+from support.waiting import eventually, until_closed
 
 LIMITED = (429, "e.p.me.res.rate_limit")
 
@@ -126,14 +126,6 @@ def test_requests_past_the_cap_are_refused_at_once(start_mediator, cleanup, sett
 
 def connect(node, cleanup):
     return cleanup.enter_context(socket.create_connection(("127.0.0.1", node.port), timeout=40))
-
-
-def until_closed(connection):
-    received = b""
-    with suppress(ConnectionResetError):
-        while chunk := connection.recv(4096):
-            received += chunk
-    return received
 
 
 @pytest.mark.long

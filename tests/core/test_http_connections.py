@@ -6,6 +6,7 @@ from http.client import HTTPResponse
 import pytest
 
 from support.agent import Agent, letter
+from support.waiting import until_closed
 
 
 @pytest.fixture
@@ -23,10 +24,6 @@ def answer(connection):
     response.begin()
     response.read()
     return response
-
-
-def until_closed(connection):
-    return b"".join(iter(lambda: connection.recv(4096), b""))
 
 
 def test_pipelined_posts_are_answered_in_order(mediator, connection):

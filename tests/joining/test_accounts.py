@@ -1,11 +1,15 @@
 """What an account holds in the registry is bounded, goes with it, and comes back after damage."""
 
+import time
+from functools import partial
+
 import pytest
-from nats_site import fill, held
+from nats_site import fill, held, until
 
 from bridge.accounts.keylists import Update
 from bridge.accounts.records import Alias
 from bridge.accounts.registry import Taken, Withheld
+from bridge.concurrency import each
 from mediator.didcomm.identity import Identity
 
 BOB = "did:example:bob"
@@ -98,3 +102,29 @@ async def test_a_lost_account_or_route_strands_no_mail(site, store):
             await restarted.registry.recipient(store.registry.hash_name("did:example:listed"))
         ).mailbox == bob.mailbox
         assert [payload for _, payload in await held(restarted, bob.mailbox)] == [b"waiting"]
+
+
+async def test_a_node_reads_nothing_back_that_it_wrote_and_still_hears_of_others_changes(
+    site, store, monkeypatch
+):
+    async def followed():
+        store.records.at_hand("", Alias)
+        return store.records._checked_at > began
+
+    began = time.monotonic()
+    await until(followed)
+    accounts = await each(partial(enrolled, store), [f"did:example:{number}" for number in range(8)])
+    async with site.store(store.link.options.urls[0]) as other:
+        await other.registry.set_blocked(accounts[0].mailbox, True)
+        bob = await enrolled(store, BOB)
+        await other.registry.set_blocked(accounts[1].mailbox, True)
+    began = time.monotonic()
+    await until(followed)
+
+    monkeypatch.setattr("bridge.accounts.cache.TRUST_SECONDS", 600)
+    read, last = [], store.records.stream.last
+    monkeypatch.setattr(store.records.stream, "last", lambda subject: read.append(subject) or last(subject))
+    assert (await store.registry.recipient(bob.name_hash)).mailbox == bob.mailbox
+    assert read == []
+    found = [await store.registry.recipient(owner.name_hash) for owner in accounts]
+    assert [one.account.blocked for one in found] == [True] * 2 + [False] * 6

@@ -1,6 +1,7 @@
 import random
 import socket
 import time
+from contextlib import suppress
 
 
 def eventually(condition, seconds=30, every=0.05):
@@ -10,6 +11,15 @@ def eventually(condition, seconds=30, every=0.05):
         assert time.monotonic() < deadline, f"still {result!r} after {seconds} s"
         time.sleep(every)
     return result
+
+
+def until_closed(connection):
+    """All that a socket still receives."""
+    received = b""
+    with suppress(ConnectionResetError):
+        while chunk := connection.recv(4096):
+            received += chunk
+    return received
 
 
 _ports = random.SystemRandom()
