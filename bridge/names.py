@@ -1,10 +1,13 @@
 """Every subject and stream name. All tokens are ours: opaque ids and keyed hashes, never a peer's text."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 SHARDS = 8
 
 
+# A forward asks five times.
+@lru_cache(maxsize=4096)
 def shard_of(mailbox: str) -> int:
     return int(mailbox[:2], 16) % SHARDS
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 from urllib.parse import quote, unquote
 
@@ -46,7 +47,7 @@ class Identity:
     def agreement_keys(self) -> dict[str, PrivateKey]:
         return {kid: key for kid, key in self.keys.items() if key.curve in AGREEMENT_CURVES}
 
-    @property
+    @cached_property
     def signing_key(self) -> tuple[str, PrivateKey]:
         for kid, key in self.keys.items():
             if key.curve == "Ed25519":

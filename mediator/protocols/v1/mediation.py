@@ -68,15 +68,11 @@ async def mediate_request(request: V1Request) -> Outgoing:
     return request.reply(f"{PROTOCOL}/mediate-grant", grant)
 
 
-def _change(request: V1Request, update: _Update) -> Change | None:
+def _change(update: _Update, ours: set[str]) -> Change | None:
     try:
         name = name_of(update.recipient_key)
     except EnvelopeError:
         return None
-    ours = {
-        shared_key(generation).public.did
-        for generation in request.services.identities.keys.generations.values()
-    }
     if update.action not in ("add", "remove") or name in ours:
         return None
     return Change(name, did_of(update.recipient_key), update.action == "add")
@@ -84,7 +80,9 @@ def _change(request: V1Request, update: _Update) -> Change | None:
 
 async def keylist_update(request: V1Request) -> Outgoing:
     asked = request.fields(_Updates).updates
-    changes = [_change(request, update) for update in asked]
+    generations = request.services.identities.keys.generations.values()
+    ours = {shared_key(generation).public.did for generation in generations}
+    changes = [_change(update, ours) for update in asked]
     results = await admission.update_names(
         request, changes, request.opened.fingerprint, request.message.created_at
     )
