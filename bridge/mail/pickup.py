@@ -139,12 +139,14 @@ class Pickup:
             found = await each(lambda key: self._entry(mailbox, key), unknown)
             entries = [delivered[key][0] for key in named if key in delivered] + list(filter(None, found))
             at_once = keeps_purges(self._link.streams_version)
-            oldest = list(takewhile(named.__contains__, delivered)) if at_once else []
-            await self._remove(mailbox, entries, "acknowledged", [delivered[key][0] for key in oldest], by)
-            if drain and await drain.acknowledge(named):
-                self._drains[mailbox] = drain
-            elif drain:
+            oldest = [delivered[key][0] for key in takewhile(named.__contains__, delivered) if at_once]
+            if drain and not await drain.acknowledge(named):
+                # Before the purge, which would have the server bring the consumer up to date.
                 await self._spares.give_back(mailbox, drain.consumer)
+                drain = None
+            await self._remove(mailbox, entries, "acknowledged", oldest, by)
+            if drain:
+                self._drains[mailbox] = drain
             self.deliveries.acknowledged(mailbox, entries)
             return entries
 
