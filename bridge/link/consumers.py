@@ -134,7 +134,7 @@ class Cursor:
         consumer = consumer or await Consumer.create(
             self._stream, self._subject, self.position + 1, headers_only=self._headers_only
         )
-        batch = await consumer.pull(count, wait=wait)
+        batch = [pulled for pulled in await consumer.pull(count, wait=wait) if pulled.seq > self.position]
         if not consumer.spent:
             self._consumer = consumer
         if batch:

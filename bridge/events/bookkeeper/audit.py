@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 
 # How long a replica may be ahead of its own leader, whose disk is slower.
 _LEADER_LAG_SECONDS = 2.0
+# A slow recheck saves up its page a round, and reads so many at once. While its consumer stands, each purge in the
+# shard has the server count what is left for it, which takes 10 ms with 100,000 mailboxes.
+_BURST_PAGES = 10
 
 
 class Audit:
@@ -51,6 +54,7 @@ class Audit:
         # Shards whose recheck has begun and has not been judged, and those of them that are in a hurry.
         self._unjudged: set[int] = set()
         self._hurried: set[int] = set()
+        self._saved_pages = 0
 
     @property
     def due(self) -> bool:
@@ -60,6 +64,7 @@ class Audit:
     async def recheck_all(self) -> None:
         await each(MailReader.begin_recheck, self._readers)
         self._unjudged.update(reader.shard for reader in self._readers)
+        self._saved_pages = _BURST_PAGES
         # New mail may have refilled a stream that was cut short. It must be logged before the mail that follows it.
         newest = await each(lambda reader: reader.stream.at(max(1, reader.position)), self._readers)
         for reader, stored in zip(self._readers, newest, strict=True):
@@ -71,18 +76,28 @@ class Audit:
                     await self._write()
 
     async def recheck_some(self) -> bool:
-        """About a page, and one of each shard that is in a hurry. Returns whether such a shard has more."""
+        """A page of each shard that is in a hurry, and a page a round of the rest. Returns whether to hurry on."""
         for shard in self.doubted - self._hurried:
             await self._hurry(self._readers[shard])
         self.doubted.clear()
-        room = PAGE
+        for shard in self._hurried:
+            if self._readers[shard].rechecking:
+                await self._readers[shard].recheck()
+                await self._write()
+        self._saved_pages += 1
+        if self._saved_pages >= _BURST_PAGES:
+            self._saved_pages = 0
+            await self._recheck_burst()
+        return any(self._readers[shard].rechecking for shard in self._hurried)
+
+    async def _recheck_burst(self) -> None:
+        room = _BURST_PAGES * PAGE
         for reader in self._readers:
-            while reader.rechecking and (room > 0 or reader.shard in self._hurried):
+            while reader.rechecking and room > 0:
                 room -= await reader.recheck()
                 await self._write()
-                if room <= 0:
-                    break
-        return any(self._readers[shard].rechecking for shard in self._hurried)
+            if reader.shard not in self._hurried:
+                await reader.pause_recheck()
 
     async def _hurry(self, reader: MailReader) -> None:
         await reader.begin_recheck()

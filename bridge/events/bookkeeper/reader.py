@@ -12,9 +12,12 @@ class Reader(Cursor):
         if batch := await self.read(count):
             return list(batch)
         # Only the leader can say that nothing is left.
-        stored = await self._stream.next(self._subject, self.position + 1)
-        await self.move_to(stored.seq if stored else end)
-        return [stored] if stored else []
+        if stored := await self._stream.next(self._subject, self.position + 1):
+            await self.move_to(stored.seq)
+            return [stored]
+        # The consumer is kept. Making one in a large registry has the server go through all its subjects.
+        self.position = end
+        return []
 
     async def move_to(self, position: int) -> None:
         self.position = position

@@ -30,6 +30,9 @@ class RecheckingReader(ABC):
         await self._reader.close()
         await self._rechecker.close()
 
+    async def pause_recheck(self) -> None:
+        await self._rechecker.close()
+
     async def read(self) -> bool:
         """Reads a page. Returns whether it was full."""
         self._take(batch := list[Stored](await self._reader.read(PAGE)))
