@@ -10,6 +10,7 @@ import aiohttp
 from bench.figures import Cost, Figures, Run
 from bench.filling import FilledStore, Plan
 from bench.target import OPERATOR_TOKEN, Target
+from bench.throughput import new_wallets
 from bench.traffic import Load
 
 ACCOUNTS, MESSAGES = 1_000_000, 2_000_000
@@ -81,4 +82,5 @@ async def million(run: Run) -> Figures:
                 full=partial(_round, run, large, full, refused["full"]),
                 tenth=partial(_round, run, small, tenth, refused["tenth"]),
             )
+            figures |= await run.alternate(full_new=new_wallets(run, full), tenth_new=new_wallets(run, tenth))
             return figures | {f"{name} memory": running.memory() for name, running in both.items()}

@@ -32,7 +32,7 @@ async def _phases(run: Run, load: Load, wallets: Sequence[Wallet]) -> dict[str, 
     }
 
 
-def _round(run: Run, running: Target, *, in_v1: bool = False) -> Round:
+def new_wallets(run: Run, running: Target, *, in_v1: bool = False) -> Round:
     async def one() -> dict[str, Cost]:
         load, count = Load(running, run.progress), run.scaled(WALLETS)
         return await _phases(run, load, await (load.v1_wallets(count) if in_v1 else load.v2_wallets(count)))
@@ -47,7 +47,7 @@ async def _checkouts(run: Run, *, replicated: bool) -> Figures:
             own = stack.enter_context(servers.cluster()) if replicated else ()
             running = await stack.enter_async_context(target(checkout=checkout, servers=own))
             await running.overview()
-            sides[name] = _round(run, running)
+            sides[name] = new_wallets(run, running)
         return await run.alternate(**sides)
 
 
@@ -57,7 +57,7 @@ cluster = partial(_checkouts, replicated=True)
 
 async def v1(run: Run) -> Figures:
     async with target() as running:
-        return await run.alternate(v1=_round(run, running, in_v1=True), v2=_round(run, running))
+        return await run.alternate(v1=new_wallets(run, running, in_v1=True), v2=new_wallets(run, running))
 
 
 async def live(run: Run) -> Figures:
@@ -120,14 +120,14 @@ async def tracing(run: Run) -> Figures:
         target() as plain,
         target(OTEL_EXPORTER_OTLP_ENDPOINT=endpoint) as traced,
     ):
-        figures = await run.alternate(traced=_round(run, traced), plain=_round(run, plain))
+        figures = await run.alternate(traced=new_wallets(run, traced), plain=new_wallets(run, plain))
     return figures | {"exported": {"trace_bytes": exported["/v1/traces"]}}
 
 
 async def workers(run: Run) -> Figures:
     async with target() as one, target("--workers", "2") as two:
         await two.settle()
-        return await run.alternate(two=_round(run, two), one=_round(run, one))
+        return await run.alternate(two=new_wallets(run, two), one=new_wallets(run, one))
 
 
 @asynccontextmanager

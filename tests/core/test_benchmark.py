@@ -35,6 +35,7 @@ def test_the_cases_that_need_more_servers_or_a_filled_store_run(tmp_path):
     assert figures["posts"]["this forward_and_post"]["per_second"] > 0
     assert figures["wave"]["served"]["count"] == 20
     assert figures["million"]["full / tenth drain"]["per_second"] > 0
+    assert figures["million"]["full_new / tenth_new drain"]["per_second"] > 0
 
 
 def test_a_folder_that_is_no_checkout_is_not_compared_with(tmp_path):
