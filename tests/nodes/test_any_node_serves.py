@@ -184,17 +184,20 @@ def test_mail_that_a_full_mailbox_refused_is_stored_when_it_is_sent_again(pair):
 
 def test_accounts_sockets_and_empty_polls_leave_no_consumers(pair):
     def consumers():
-        return sum(stream["state"]["consumer_count"] for stream in mail_streams(pair.nats_url))
+        """Those of single mailboxes. The nodes also follow each stream as a whole."""
+        names = [stream["config"]["name"] for stream in mail_streams(pair.nats_url)]
+        listed = [one for name in names for one in api(pair.nats_url, f"CONSUMER.LIST.{name}")["consumers"]]
+        return {one["name"] for one in listed if not one["config"]["filter_subject"].endswith("*")}
 
-    # The bookkeeper follows each of the eight mail streams, and an abandoned batch lingers for half a minute.
-    before = eventually(lambda: (count := consumers()) >= 8 and count)
+    # An abandoned batch's consumer lingers for half a minute, and so does a cluster's spare one.
+    before, replicated = consumers(), mail_streams(pair.nats_url)[0]["config"]["num_replicas"] > 1
     with ExitStack() as sockets:
         for node in (pair.a, pair.b) * 8:
             wallet = Agent.enrolled(node)
             wallet.receive_mail("one", "two", "three")
             assert len(wallet.drain(2)) == 3
             wallet.go_live(sockets.enter_context(wallet.socket()))
-        eventually(lambda: consumers() <= before, 15)
+        eventually(lambda: consumers() <= before, 60 if replicated else 15, every=0.5)
 
 
 def test_deleting_a_consumer_removes_no_mail_and_fails_no_pickup(pair):

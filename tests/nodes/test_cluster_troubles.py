@@ -126,7 +126,7 @@ def test_pickups_succeed_while_a_server_that_leads_nothing_hangs(site):
     with paused(hanging):
         # It may have led the cluster itself.
         insist(wallet, delivery_request(wallet))
-        # Each request makes a consumer, which lands on the hanging server one time in three.
+        # A new consumer lands on the hanging server one time in three.
         for _ in range(4):
             assert labels(wallet.fetch()) == [1, 2, 3]
 
