@@ -124,8 +124,8 @@ def test_pickups_succeed_while_a_server_that_leads_nothing_hangs(site):
         site.lead(stream, first)
     wallet.receive_mail(1, 2, 3)
     with paused(hanging):
-        # It may have led the cluster itself.
-        insist(wallet, delivery_request(wallet))
+        # It may have led the cluster itself. Reads fail during that election, and only its winner answers this.
+        eventually(lambda: ask(first, "STREAM.NAMES").get("streams"), 90)
         # A new consumer lands on the hanging server one time in three.
         for _ in range(4):
             assert labels(wallet.fetch()) == [1, 2, 3]
