@@ -7,7 +7,7 @@ third of that. One that nobody takes is dropped by its server.
 import time
 from collections import defaultdict
 
-from bridge.errors import StoreError
+from bridge.errors import Rejected, StoreError
 from bridge.link.consumers import IDLE_SECONDS, Consumer
 from bridge.link.streams import State
 from bridge.link.versions import resets_consumers
@@ -17,6 +17,8 @@ from bridge.names import shard_of
 _SPARES_PER_SHARD = 6
 # A drain may have been idle for half of the server's time before its consumer comes here.
 _SPARE_SECONDS = IDLE_SECONDS / 3
+# Where NATS limits consumers, spares could shut the bookkeeper out. So after a refusal none is kept.
+_AFTER_REFUSAL_SECONDS = 600
 
 
 class SpareConsumers:
@@ -25,6 +27,7 @@ class SpareConsumers:
         self._link = mailboxes.link
         # By shard, oldest first: each with the connection and the time until which it may be used.
         self._spares: dict[int, dict[Consumer, tuple[int, float]]] = defaultdict(dict)
+        self._keep_from = 0.0
 
     async def take(self, mailbox: str, state: State) -> Consumer:
         """An explicit-ack consumer at the start of the mailbox. `state` is its stream's."""
@@ -39,18 +42,23 @@ class SpareConsumers:
                 await consumer.close()
                 raise
             return consumer
-        return await Consumer.create(
-            self._mailboxes.stream(mailbox),
-            subject,
-            ack_policy="explicit",
-            ack_wait=86_400 * 10**9,
-            max_ack_pending=-1,
-        )
+        try:
+            return await Consumer.create(
+                self._mailboxes.stream(mailbox),
+                subject,
+                ack_policy="explicit",
+                ack_wait=86_400 * 10**9,
+                max_ack_pending=-1,
+            )
+        except Rejected:
+            self._keep_from = time.monotonic() + _AFTER_REFUSAL_SECONDS
+            raise
 
     async def give_back(self, mailbox: str, consumer: Consumer) -> None:
         spares = self._usable(mailbox)
         worth_keeping = self._mailboxes.replicated and resets_consumers(self._link.streams_version)
-        if worth_keeping and not consumer.spent and len(spares) < _SPARES_PER_SHARD:
+        has_room = len(spares) < _SPARES_PER_SHARD and time.monotonic() >= self._keep_from
+        if worth_keeping and has_room and not consumer.spent:
             spares[consumer] = self._link.generation, time.monotonic() + _SPARE_SECONDS
         else:
             await consumer.close()

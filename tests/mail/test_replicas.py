@@ -4,6 +4,7 @@ import re
 from functools import partial
 
 import pytest
+from joining.nats_site import account, until
 from mail_tools import enrol, offer
 
 from bridge.concurrency import each
@@ -169,3 +170,22 @@ async def test_a_spare_consumer_that_misbehaves_costs_no_mail(site, cluster_url,
         assert await page(store, bob.mailbox) == [entry.id for entry in waiting[:3]]
         assert reused == [consumer]
         assert [await store.mailboxes.count(to.mailbox) for to in (before, bob)] == [4, 1]
+
+
+async def test_no_consumer_is_kept_spare_where_the_server_limits_them(site):
+    server = site.server(**account({"max_consumers": 8}))
+    async with site.store(server.url) as store:
+        store.mailboxes.replicated = True
+        accounts = await in_one_shard(store, 9)
+        stream = store.mailboxes.stream(accounts[0].mailbox)
+        for to in accounts:
+            await offer(store, to)
+        # The last is refused a consumer, and is served without one.
+        batches = [await store.pickup.fetch(to.mailbox, 10) for to in accounts]
+        for to, (mail,) in zip(accounts, batches, strict=True):
+            await store.pickup.acknowledge(to.mailbox, [mail.entry.id])
+
+        async def none_left():
+            return (await call(store.link, f"CONSUMER.NAMES.{stream.name}"))["total"] == 0
+
+        await until(none_left, 15)
