@@ -9,15 +9,18 @@ from typing import Any, ClassVar, cast
 
 import anyio
 import httptools
+from uvicorn.middleware.proxy_headers import ProxyHeadersMiddleware
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import Close, Frame, Opcode
 
 from mediator.edge.clients import client_key
+from mediator.edge.http import Posts
 from mediator.edge.memory import Budget
+from mediator.edge.post import Post
 from mediator.edge.sockets import CLOSES
 from mediator.edge.wire import Wire
-from mediator.protocols.request import Conduct
+from mediator.protocols.request import Conduct, Peer
 from mediator.protocols.shares import Share, Shares
 
 HEAD_BYTES = 32 * 1024
@@ -54,6 +57,9 @@ class Gate:
         self._limit = limit
         self._per_client = per_client
         self._proxies = [ip_network(proxy) for proxy in proxies]
+        # Given `X-Forwarded-For`, it finds the client as it does for the requests that go through ASGI.
+        trusted = ProxyHeadersMiddleware(cast(Any, None), list(proxies)).trusted_hosts
+        self.behind_proxies = trusted.get_trusted_client_address
         self._clients: dict[asyncio.Transport, str] = {}
         self._counts: Counter[str] = Counter()
 
@@ -88,6 +94,9 @@ class Gate:
 
 class GatedHttp(HttpToolsProtocol):
     gate: ClassVar[Gate]
+    posts: ClassVar[Posts]
+    # Unless the connection is a proxy's.
+    _peer: Peer | None = None
     # Bytes of a request's head so far; None while its body is read.
     _head_bytes: int | None = 0
 
@@ -96,6 +105,8 @@ class GatedHttp(HttpToolsProtocol):
         self.app_state = {"wire": transport}
         if self.gate.enter(transport, self.client):
             self.gate.allow(transport, HEAD_SECONDS)
+            if share := (wire := cast(Wire, transport)).share:
+                self._peer = Peer(client_key(self.client), share, wire.conduct)
         else:
             transport.write(_refusal("503 Service Unavailable"))
             transport.close()
@@ -103,6 +114,8 @@ class GatedHttp(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.gate.leave(self.transport)
         super().connection_lost(exc)
+        # A POST refers back to its connection, and both would stay until the next full collection.
+        self.cycle = cast(Any, None)
 
     def data_received(self, data: bytes) -> None:
         if self._head_bytes is not None:
@@ -149,8 +162,26 @@ class GatedHttp(HttpToolsProtocol):
             self.scope["method"] = self.parser.get_method().decode()
         elif len(self.pipeline) >= _PIPELINED_REQUESTS:
             raise OverflowError  # The parser stops, and the connection is refused as malformed.
+        elif self.parser.get_method() == b"POST":
+            self._begin_post()
         else:
             super().on_headers_complete()
+
+    def _begin_post(self) -> None:
+        """Any path is taken, so that an endpoint in an earlier DID, or in an invitation's, still works."""
+        post = Post(self, self._peer or self._peer_behind_proxy())
+        earlier, self.cycle, answer = self.cycle, cast(Any, post), cast(Any, self.posts.answer)
+        if earlier is None or earlier.response_complete:
+            self._start_asgi_task(self.cycle, answer)
+        else:
+            self.flow.pause_reading()
+            self.pipeline.appendleft((self.cycle, answer))
+
+    def _peer_behind_proxy(self) -> Peer:
+        hops = b", ".join(value for name, value in self.headers if name == b"x-forwarded-for")
+        named = self.gate.behind_proxies(hops.decode("latin1"))
+        client = client_key(named if named[0] else self.client)
+        return Peer(client, self.gate.shares[client], cast(Wire, self.transport).conduct)
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
@@ -161,7 +192,8 @@ class GatedHttp(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if (
-            self.pipeline
+            self.transport.is_closing()
+            or self.pipeline
             or self.cycle.more_body
             or self._head_bytes
             or self.transport.get_write_buffer_size()

@@ -58,27 +58,21 @@ async def edge(
         log.info("the limit on open files (ulimit -n) leaves room for %d sockets", max_sockets)
     per_client = connections * 3 // 4 if settings.rate_limit else connections
     gate = Gate(connections, per_client, settings.trusted_proxies, dispatcher.shares)
-    posts, sockets, discovery = (
-        Posts(dispatcher),
-        Sockets(dispatcher, max_sockets),
-        discovery_app(services, stopping, store.why_not_ready),
-    )
+    sockets = Sockets(dispatcher, max_sockets)
+    discovery = discovery_app(services, stopping, store.why_not_ready)
 
     def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         client = client_key(scope["client"])
         peer = Peer(client, dispatcher.shares[client], scope["state"]["wire"].conduct)
-        # Any path is taken, so that an endpoint in an earlier DID, or in an invitation's, still works.
+        # A socket is taken at any path, as a POST is. Those do not come here.
         if scope["type"] == "websocket":
             work = sockets(peer, scope, receive, send)
-        elif scope["method"] == "POST":
-            # `send` is a method of uvicorn's record of the request.
-            work = posts.answer(peer, send.__self__)  # type: ignore[attr-defined]
         else:
             work = peer.share.run(discovery, scope, receive, send)
         return peer.share.timed(work)
 
     over_nats = nats_service(dispatcher, store.link, partial(describe, services))
-    http_class = type("Http", (GatedHttp,), {"gate": gate})
+    http_class = type("Http", (GatedHttp,), {"gate": gate, "posts": Posts(dispatcher)})
     socket_class = {"gate": gate, "too_large_report": lambda conduct: dispatcher.too_large(conduct).body}
     async with background(gate.run, over_nats.run):
         async with serving(

@@ -60,6 +60,37 @@ def test_a_client_that_waits_for_leave_to_send_gets_it_each_time(mediator, conne
     assert bob.drain() == ["a", "b"]
 
 
+def test_other_requests_keep_their_place_between_posts(mediator, connection):
+    bob = Agent.enrolled(mediator)
+    envelope, get = bob.wrap(bob.did, letter("a")), b"GET /nowhere/at/all HTTP/1.1\r\n\r\n"
+    connection.sendall(get + head(envelope) + envelope + get + head(b"{}", "connection: close") + b"{}")
+    statuses = [part[:3] for part in until_closed(connection).split(b"HTTP/1.1 ")[1:]]
+    assert statuses == [b"404", b"200", b"404", b"400"]
+
+
+@pytest.mark.parametrize("size", [10, 300_000])
+def test_a_chunked_body_is_read_whole(mediator, connection, size):
+    bob = Agent.enrolled(mediator)
+    envelope = bob.wrap(bob.did, letter("chunked", size))
+    connection.sendall(b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\nexpect: 100-continue\r\n\r\n")
+    assert connection.recv(4096) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    for start in range(0, len(envelope), 700):
+        connection.sendall(b"%x\r\n%b\r\n" % (len(chunk := envelope[start : start + 700]), chunk))
+    connection.sendall(b"0\r\n\r\n")
+    assert answer(connection).status == 200
+    assert bob.drain() == ["chunked"]
+
+
+def test_a_body_that_its_sender_breaks_off_is_not_taken(mediator, connection):
+    bob = Agent.enrolled(mediator)
+    envelope = bob.wrap(bob.did, letter("broken off"))
+    connection.sendall(head(envelope + b" ") + envelope)
+    connection.shutdown(socket.SHUT_WR)
+    assert until_closed(connection) == b""
+    bob.receive_mail("whole")
+    assert bob.drain() == ["whole"]
+
+
 @pytest.mark.slow
 def test_a_connection_that_stays_idle_after_an_answer_is_closed(connection):
     connection.sendall(head(b"{}") + b"{}")
