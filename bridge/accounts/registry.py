@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 HEARD_SECONDS = 86_400
 _NOTING_PAUSE_SECONDS = 10
+_RECENT_NAMES = 1024
 
 T = TypeVar("T")
 # Gives the alias of a name as it was spelled, if it has one.
@@ -46,8 +48,9 @@ class Registry:
         self._alias_of = alias_of
         self._clock = records.link.clock
         self._noting_failed_at = float("-inf")
+        self.hash_name = lru_cache(_RECENT_NAMES)(self._hash_name)
 
-    def hash_name(self, name: str) -> str:
+    def _hash_name(self, name: str) -> str:
         """`name` must be in canonical form."""
         return self._keys.digest(b"address", name.encode())
 
