@@ -1,7 +1,6 @@
 """DID syntax, and one spelling for each DID."""
 
 import re
-from functools import lru_cache
 from hashlib import sha256
 
 import base58
@@ -28,8 +27,6 @@ def did_of(url: str) -> str:
     return url.partition("#")[0].partition("?")[0]
 
 
-# A request asks for the same DID several times, and a drain is several requests.
-@lru_cache(maxsize=1024)
 def canonical(did: str) -> str:
     """The one string that stands for every spelling of this DID or DID URL.
 

@@ -1,6 +1,7 @@
 """What a DIDComm v2 handler is given."""
 
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +19,8 @@ from mediator.protocols.v2 import posting
 from mediator.protocols.v2.report_problem import REPORT, report
 
 T = TypeVar("T")
+# Mail comes in bursts, and a drain is several requests, so the same DIDs keep coming.
+_canonical = lru_cache(1024)(canonical)
 
 Handler = Callable[["V2Request"], Awaitable[Message | None]]
 
@@ -44,7 +47,7 @@ class V2Request(Request):
 
     @property
     def sender_name(self) -> str:
-        return canonical(self.sender)
+        return _canonical(self.sender)
 
     @property
     def counts_as_request(self) -> bool:
@@ -63,7 +66,7 @@ class V2Request(Request):
     def name_in(self, field: str, did: str) -> str:
         """The canonical form of a DID in the body."""
         try:
-            return canonical(did)
+            return _canonical(did)
         except EnvelopeError as error:
             raise problems.malformed(f"The body has an invalid `{field}`. {error}", error.code) from None
 
