@@ -6,11 +6,14 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 from websockets.frames import Frame, Opcode
 
+from mediator.edge.http import Posts
 from mediator.edge.memory import BUDGET_BYTES, SMALL_BYTES, Budget
-from mediator.protocols.shares import Share
+from mediator.protocols.request import Conduct, Peer
+from mediator.protocols.shares import Share, Shares
 from support.agent import PICKUP, Agent, letter
 from support.waiting import eventually
 
@@ -109,3 +112,30 @@ def test_one_address_holds_at_most_half_of_the_memory_for_large_envelopes():
     assert not budget.resize(hostile, 0, SMALL_BYTES + 1)
     budget.resize(hostile, SMALL_BYTES + 1, 0)
     assert budget.resize(other, 0, BUDGET_BYTES // 2)
+
+
+async def test_a_clients_large_envelopes_take_turns_and_hold_up_no_other():
+    handled, release, shares = [], asyncio.Event(), Shares(limited=False)
+
+    async def handle(envelope, peer):
+        handled.append((peer.client, len(envelope)))
+        await release.wait()
+
+    def post(client, size):
+        pieces = [b"", bytes(size)]
+
+        async def next_piece():
+            return pieces.pop()
+
+        peer = Peer(client, shares[client], Conduct())
+        return SimpleNamespace(peer=peer, headers=[], disconnected=False, next_piece=next_piece)
+
+    services = SimpleNamespace(settings=SimpleNamespace(envelope_max_bytes=2**20))
+    posts, large = Posts(SimpleNamespace(handle=handle, shares=shares, services=services)), SMALL_BYTES + 1
+    sent = [*[("one", large)] * 6, ("one", SMALL_BYTES), ("other", large)]
+    tasks = [asyncio.create_task(posts._answer_once_read(post(*one))) for one in sent]
+    await asyncio.sleep(0)
+    assert handled == sent[2:]
+    release.set()
+    await asyncio.gather(*tasks)
+    assert sorted(handled) == sorted(sent)
