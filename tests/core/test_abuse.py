@@ -133,7 +133,7 @@ def test_silent_connections_are_capped_and_then_dropped(start_mediator, cleanup)
     node = start_mediator(MAX_SOCKETS=1, MAX_REQUESTS=1, RATE_LIMIT=0)
     connections = [connect(node, cleanup) for _ in range(8)]
     connections[0].sendall(b"POST / HTTP/1.1\r\nhost: slow")
-    answers = [until_closed(connection)[:12] for connection in connections]
+    answers = [until_closed(connection, or_reset=True)[:12] for connection in connections]
     assert answers[0] == b""
     assert answers.count(b"HTTP/1.1 503") >= 3
     assert node.is_ready()
@@ -142,7 +142,7 @@ def test_silent_connections_are_capped_and_then_dropped(start_mediator, cleanup)
 def test_an_endless_header_is_cut_off(mediator, cleanup):
     connection = connect(mediator, cleanup)
     connection.sendall(b"POST / HTTP/1.1\r\nx: " + b"x" * 40_000)
-    assert until_closed(connection).startswith(b"HTTP/1.1 431")
+    assert until_closed(connection, or_reset=True).startswith(b"HTTP/1.1 431")
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_an_endless_header_is_cut_off(mediator, cleanup):
 def test_a_refusal_before_the_application_can_be_read_in_a_browser(mediator, cleanup, sent):
     connection = connect(mediator, cleanup)
     connection.sendall(sent)
-    answer = until_closed(connection)
+    answer = until_closed(connection, or_reset=True)
     assert answer.startswith(b"HTTP/1.1 4")
     assert b"\r\naccess-control-allow-origin: *\r\n" in answer
 

@@ -1,7 +1,7 @@
 import random
 import socket
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 
 def eventually(condition, seconds=30, every=0.05):
@@ -13,10 +13,10 @@ def eventually(condition, seconds=30, every=0.05):
     return result
 
 
-def until_closed(connection):
-    """All that a socket still receives."""
+def until_closed(connection, *, or_reset=False):
+    """All that a socket still receives. A reset is an error, unless it is allowed."""
     received = b""
-    with suppress(ConnectionResetError):
+    with suppress(ConnectionResetError) if or_reset else nullcontext():
         while chunk := connection.recv(4096):
             received += chunk
     return received
