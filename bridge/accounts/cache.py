@@ -88,7 +88,7 @@ class RegistryCache:
         finally:
             self._evict(key)
         # If a later change is known already, it may have been to this record.
-        if cache_as and seq > max(self._position, *self._own, 0):
+        if cache_as and seq > max(self._own, default=self._position):
             self._keep(key, self._keys.open(sealed, key, cache_as))
         if len(self._own) < _CHANGES_PER_CHECK:
             self._own.add(seq)

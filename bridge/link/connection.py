@@ -84,9 +84,13 @@ class Link:
         return asyncio.get_running_loop()
 
     @property
+    def server_version(self) -> Version:
+        return parse_version(str(self.client.connected_server_version))
+
+    @property
     def streams_version(self) -> Version:
         """The release of the server that holds the streams. In another domain that is not known, and is 0.0.0."""
-        return parse_version("" if self.options.domain else self.client.server_version)
+        return (0, 0, 0) if self.options.domain else self.server_version
 
     async def connect(self) -> None:
         """Tries each server once, and last the one that was just left."""

@@ -26,10 +26,6 @@ class TunedClient(Client):
     def server_id(self) -> str:
         return str(self._server_info["server_id"])
 
-    @property
-    def server_version(self) -> str:
-        return str(self._server_info.get("version"))
-
     def take_directly(self, subscription: Subscription, take: Callable[[Msg], None]) -> None:
         """Hands a subscription's messages over as they are parsed, without its queue and its task."""
         self._ps.takers[subscription._id] = take

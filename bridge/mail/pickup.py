@@ -139,7 +139,9 @@ class Pickup:
             found = await each(lambda key: self._entry(mailbox, key), unknown)
             entries = [delivered[key][0] for key in named if key in delivered] + list(filter(None, found))
             at_once = keeps_purges(self._link.streams_version)
-            oldest = [delivered[key][0] for key in takewhile(named.__contains__, delivered) if at_once]
+            oldest = (
+                [delivered[key][0] for key in takewhile(named.__contains__, delivered)] if at_once else []
+            )
             if drain and not await drain.acknowledge(named):
                 # Before the purge, which would have the server bring the consumer up to date.
                 await self._spares.give_back(mailbox, drain.consumer)

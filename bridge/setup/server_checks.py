@@ -7,7 +7,7 @@ from bridge.errors import Rejected, SetupError
 from bridge.limits import Limits
 from bridge.link.connection import Link, NoResponders
 from bridge.link.streams import call
-from bridge.link.versions import Version, objection, parse_version
+from bridge.link.versions import objection
 
 # A keylist, or a batch of events or notes, can be this large whatever the limit on envelopes.
 _LEAST_PAYLOAD = 512 * 1024
@@ -17,17 +17,13 @@ _LARGEST_BATCH = 1000
 _NOT_ENABLED = (10039, 10076)
 
 
-def server_version(link: Link) -> Version:
-    return parse_version(str(link.client.connected_server_version))
-
-
 def in_cluster(link: Link) -> bool:
     """Whether the server names others of its cluster. A leaf node does not tell of the one behind it."""
     return bool(link.client.discovered_servers)
 
 
 def check_version(link: Link, *, replicated: bool) -> None:
-    if reason := objection(server_version(link), replicated=replicated):
+    if reason := objection(link.server_version, replicated=replicated):
         raise SetupError(reason)
 
 

@@ -8,7 +8,7 @@ from bridge.link.options import without_credentials
 from bridge.setup.permission_audit import missing_permissions
 from bridge.setup.permissions import USER_INFO
 from bridge.setup.probes import check_subscriptions
-from bridge.setup.server_checks import check_payload, check_version, server_version
+from bridge.setup.server_checks import check_payload, check_version
 from mediator.config.settings import Settings
 from mediator.config.sizes import size
 from mediator.doctor.documents import get_json
@@ -34,7 +34,7 @@ def version(link: Link, replicas: int) -> Finding:
         check_version(link, replicated=replicas > 1)
     except SetupError as error:
         return refusal("version", error, "Upgrade nats-server.")
-    return Finding("version", "ok", f"nats-server {'.'.join(map(str, server_version(link)))}.")
+    return Finding("version", "ok", f"nats-server {'.'.join(map(str, link.server_version))}.")
 
 
 async def permissions(link: Link) -> Finding:

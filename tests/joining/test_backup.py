@@ -12,7 +12,6 @@ from deployment.programs import needs
 from nats_site import ROOT, all_events, books_caught_up, debian_server, fill, held, until
 
 from bridge.names import Names
-from bridge.setup.server_checks import server_version
 from bridge.setup.stream_plan import wanted_streams
 from support.agent import Agent
 from support.jetstream import api, events
@@ -142,7 +141,7 @@ def test_the_nats_commands_move_a_store_from_one_server_to_a_cluster(site, start
 async def test_the_oldest_server_refuses_a_snapshot_of_the_newest(site):
     url, oldest = site.server().url, site.server(debian_server("trixie")).url
     async with site.store(url) as store:
-        if server_version(store.link) < (2, 15):
+        if store.link.server_version < (2, 15):
             pytest.skip("needs nats-server 2.15")
     with pytest.raises(AssertionError, match="restore failed"):
         await restore(oldest, [await snapshot(url, "STATE")])

@@ -24,7 +24,6 @@ from bridge.setup.generations import activate, retire
 from bridge.setup.permission_audit import covers, overlaps
 from bridge.setup.permissions import for_node
 from bridge.setup.probes import NODE_SUBSCRIPTIONS
-from bridge.setup.server_checks import server_version
 from mediator.config.settings import GIB, MIB
 from mediator.doctor import identity
 from mediator.doctor.examination import examine
@@ -270,7 +269,7 @@ async def test_writes(site):
             await fill(store, "did:example:bob", bytes(100_000))
         limit((psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
         found = await finding(site, server.url, "writes")
-        if server_version(store.link) < (2, 11):  # It takes writes again by itself.
+        if store.link.server_version < (2, 11):  # It takes writes again by itself.
             assert_says(found, "ok")
             await fill(store, "did:example:bob", b"stored")
         else:

@@ -8,7 +8,7 @@ from bridge.events.bookkeeper.rechecking_reader import PAGE, RecheckingReader
 from bridge.link.streams import Stored
 
 
-def _mailbox_of(stored: Stored) -> str:
+def mailbox_of(stored: Stored) -> str:
     return stored.subject.rpartition(".")[2]
 
 
@@ -28,9 +28,9 @@ class AccountReader(RecheckingReader):
     def _take(self, batch: list[Stored]) -> None:
         self._index.read.registry = self._reader.position
         for stored in batch:
-            self._index.set_record(_mailbox_of(stored), stored.seq)
+            self._index.set_record(mailbox_of(stored), stored.seq)
             with self._records.link.faults.reported("reading an account"):
-                self._index.set_account(_mailbox_of(stored), self._records.open(stored, Account))
+                self._index.set_account(mailbox_of(stored), self._records.open(stored, Account))
 
     async def begin_recheck(self) -> None:
         self._recheck_end = max(self._recheck_end * self.rechecking, self._reader.position)
@@ -47,7 +47,7 @@ class AccountReader(RecheckingReader):
         after = self._rechecker.position
         batch = await self._rechecker.read_towards(self._recheck_end, PAGE)
         try:
-            found = {(_mailbox_of(stored), stored.seq) for stored in batch}
+            found = {(mailbox_of(stored), stored.seq) for stored in batch}
             for mailbox, _ in found ^ self._index.records_between(after, self._rechecker.position):
                 if stored := await self._records.stream.last(f"{self._records.root}account.{mailbox}"):
                     self._take([stored])

@@ -11,6 +11,7 @@ from contextlib import suppress
 from bridge.accounts.cache import RegistryCache
 from bridge.accounts.keylists import Keylist
 from bridge.accounts.records import Account
+from bridge.events.bookkeeper.account_reader import mailbox_of
 from bridge.events.bookkeeper.index import Index
 from bridge.events.bookkeeper.reader import Reader
 from bridge.link.streams import Stored
@@ -28,10 +29,13 @@ class _NameHashes:
         self._buckets: dict[int, bytearray] = defaultdict(bytearray)
 
     def add(self, name_hash: bytes) -> None:
-        self._buckets[int.from_bytes(name_hash[:2]) >> 4] += name_hash[2:10]
+        self._bucket(name_hash).extend(name_hash[2:10])
 
     def __contains__(self, name_hash: bytes) -> bool:
-        return name_hash[2:10] in self._buckets[int.from_bytes(name_hash[:2]) >> 4]
+        return name_hash[2:10] in self._bucket(name_hash)
+
+    def _bucket(self, name_hash: bytes) -> bytearray:
+        return self._buckets[int.from_bytes(name_hash[:2]) >> 4]
 
 
 class RegistrySweep:
@@ -87,7 +91,7 @@ class RegistrySweep:
         for stored in await self._page(reader, _RECORDS_PAGE):
             with self._records.link.faults.reported("reading an account"):
                 if not all(name in self._routed for name in names_in(stored)):
-                    suspects.append(stored.subject.rpartition(".")[2])
+                    suspects.append(mailbox_of(stored))
         if reader.position >= self._end:
             self._lists.popleft()
         return suspects
