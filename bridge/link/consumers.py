@@ -1,20 +1,19 @@
 """Pull consumers that live in the server's memory only while something is being read."""
 
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import anyio
 import msgspec
 from nats.aio.msg import Msg
 
 from bridge.errors import StoreError, Unavailable
-from bridge.link.connection import NoResponders, ack_tokens
+from bridge.link.connection import ack_tokens
+from bridge.link.new_subjects import first_request
 from bridge.link.streams import Stored, Stream, api_subject, call
 
 IDLE_SECONDS = 30
-_SPREAD_SECONDS = 0.01
 
 
 class Pulled(Stored):
@@ -30,6 +29,7 @@ class Consumer:
         self._link = stream.link
         self._name = secrets.token_hex(8)
         self._delivered = 0
+        self._new = True
         self.pending = 0
         # On a cluster, the name of the server that it stands on.
         self.server = ""
@@ -88,8 +88,9 @@ class Consumer:
             {"batch": count, "max_bytes": max_bytes, "no_wait": True, "expires": int(wait * 1e9)}
         )
         subject = api_subject(self._link, self._operation("MSG.NEXT"))
+        ask, new, self._new = partial(self._link.pull, subject, request, self._name, take), self._new, False
         try:
-            last = await self._pull(subject, request, take)
+            last = await (first_request(ask) if new else ask())
         except StoreError:
             await self.close()
             raise
@@ -98,14 +99,6 @@ class Consumer:
         if self._delivered != first + len(batch) - 1:
             raise Unavailable("messages were lost between NATS and this node")
         return batch
-
-    async def _pull(self, subject: str, request: bytes, take: Callable[[Msg], bool]) -> Msg:
-        try:
-            return await self._link.pull(subject, request, self._name, take)
-        except NoResponders:
-            # On a cluster, our server may not know the new consumer yet, although another has confirmed it.
-            await anyio.sleep(_SPREAD_SECONDS)
-            return await self._link.pull(subject, request, self._name, take)
 
     async def acknowledge(self, ack_subjects: list[str]) -> None:
         with suppress(Unavailable):  # The consumer ends with its connection.

@@ -6,14 +6,17 @@ snapshots that nats-server 2.15 makes itself are in a new form, which no earlier
 
 import tarfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cramjam
 import msgspec
+from nats.aio.msg import Msg
 
 from bridge.errors import Rejected
 from bridge.link.connection import Link
+from bridge.link.new_subjects import first_request
 from bridge.link.streams import api_subject
 
 # Half of the smallest `max_payload` that is supported.
@@ -45,8 +48,8 @@ def _archive(folder: Path, advance: Callable[[int], None]) -> Iterator[bytes]:
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-async def _send(link: Link, subject: str, payload: bytes, seconds: float) -> Any:
-    answer = msgspec.json.decode((await link.request(subject, payload, seconds=seconds)).data or b"{}")
+def _checked(reply: Msg) -> Any:
+    answer = msgspec.json.decode(reply.data or b"{}")
     if error := answer.get("error"):
         raise Rejected(error.get("err_code", 0), error.get("description", ""))
     return answer
@@ -56,9 +59,13 @@ async def restore(
     link: Link, config: dict[str, Any], state: dict[str, int], folder: Path, advance: Callable[[int], None]
 ) -> None:
     """The stream appears whole or not at all. `advance` is told of the bytes that have been sent."""
+    begin = api_subject(link, f"STREAM.RESTORE.{config['name']}")
     request = msgspec.json.encode({"config": config, "state": state})
-    begun = await _send(link, api_subject(link, f"STREAM.RESTORE.{config['name']}"), request, _CHUNK_SECONDS)
-    for piece in filter(None, _archive(folder, advance)):
-        # The server reads S2, of which Snappy's framed format is a part.
-        await _send(link, begun["deliver_subject"], bytes(cramjam.snappy.compress(piece)), _CHUNK_SECONDS)
-    await _send(link, begun["deliver_subject"], b"", _FINISH_SECONDS)
+    begun = _checked(await link.request(begin, request, seconds=_CHUNK_SECONDS))
+    send = partial(link.request, begun["deliver_subject"], seconds=_CHUNK_SECONDS)
+    # The server reads S2, of which Snappy's framed format is a part.
+    chunks = (bytes(cramjam.snappy.compress(piece)) for piece in _archive(folder, advance) if piece)
+    _checked(await first_request(partial(send, next(chunks))))
+    for chunk in chunks:
+        _checked(await send(chunk))
+    _checked(await send(b"", seconds=_FINISH_SECONDS))

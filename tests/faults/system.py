@@ -10,7 +10,7 @@ import nats.errors
 import psutil
 
 from support.jetstream import api
-from support.nats_server import NatsServer, cluster
+from support.nats_server import NatsServer, cluster, url_of
 from support.node import Node
 from support.proxy import Proxy
 from support.waiting import eventually
@@ -34,7 +34,7 @@ class Cluster:
             routes = [route.nats_url for (source, _), route in self._routes.items() if source is server]
             server.config["cluster"] |= {"routes": routes, "advertise": f"127.0.0.1:{nowhere.port}"}
             cleanup.callback(server.kill)
-        self.url = ",".join(server.url for server in self.servers)
+        self.url = url_of(self.servers)
 
     def start(self):
         for server in self.servers:
@@ -43,6 +43,10 @@ class Cluster:
 
     def routes_of(self, server):
         return [route for ends, route in self._routes.items() if server in ends]
+
+    def announce_late(self, subjects):
+        """A server learns late of another's subscription to subjects that begin so. JetStream's answers are on time."""
+        return [route.lag(f"RS+ $G {subjects}".encode(), 0.3) for route in self._routes.values()]
 
     def leader(self, stream):
         """The server that leads the stream, once there is one."""

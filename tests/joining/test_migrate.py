@@ -6,13 +6,14 @@ import subprocess
 import sys
 
 import pytest
+from faults.system import Cluster
 from nats_site import ROOT, debian_server, streams_of
 
 from bridge.errors import SetupError
 from mediator.commands import migrate
 from support.agent import Agent, labels
 from support.jetstream import api, events, stored_mail
-from support.nats_server import cluster
+from support.nats_server import start_cluster, url_of
 from support.node import Node, clean_environment
 from support.waiting import eventually
 
@@ -159,9 +160,7 @@ def test_the_oldest_supported_server_takes_the_copy(old, outgrown, site):
 @pytest.mark.slow
 @pytest.mark.cluster
 def test_on_a_cluster_every_server_has_the_mail_after_an_interruption(old, outgrown, tmp_path, cleanup):
-    servers = cluster(tmp_path)
-    for server in servers:
-        cleanup.callback(server.start().kill)
+    servers = start_cluster(tmp_path, cleanup)
     killed_amid_the_mail(old, servers[0].url)
     done = old.run("migrate", "--yes", NATS_URL=servers[0].url)
     assert done.returncode == 0, done.stderr
@@ -171,9 +170,20 @@ def test_on_a_cluster_every_server_has_the_mail_after_an_interruption(old, outgr
     # The server that was sent the mail.
     leader = max(streams, key=lambda stream: stream["state"]["bytes"])["cluster"]["leader"]
     servers.pop(int(leader.removeprefix("n"))).kill()
-    old.env["NATS_URL"] = ",".join(server.url for server in servers)
+    old.env["NATS_URL"] = url_of(servers)
     eventually(old.start().is_ready, 60)
     assert_carries_on(old, old.env["NATS_URL"], outgrown)
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+def test_the_copy_waits_for_a_cluster_to_spread_where_it_is_to_be_sent(old, outgrown, tmp_path, cleanup):
+    target = Cluster(tmp_path, cleanup).start()
+    lags = target.announce_late("$JS.SNAPSHOT.RESTORE")
+    done = old.run("migrate", "--yes", NATS_URL=target.servers[0].url)
+    assert done.returncode == 0, done.stderr
+    assert any(lag.held for lag in lags)
+    assert_carries_on(old, target.url, outgrown)
 
 
 @pytest.mark.slow

@@ -56,3 +56,16 @@ def cluster(folder, size=3):
         )
         for number, port in enumerate(ports)
     ]
+
+
+def start_cluster(folder, cleanup, binary=None):
+    servers = cluster(folder)
+    for server in servers:
+        server.binary = binary or server.binary
+        cleanup.callback(server.kill)
+        server.start()
+    return servers
+
+
+def url_of(servers):
+    return ",".join(server.url for server in servers)

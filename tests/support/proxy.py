@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -20,6 +21,13 @@ class Drop:
     dropped: int = 0
 
 
+@dataclass
+class Lag:
+    text: bytes
+    seconds: float
+    held: int = 0
+
+
 class Proxy:
     """Passes connections on `port` to `target_port`. With `nats`, it reads the protocol, and `drop` works."""
 
@@ -32,7 +40,7 @@ class Proxy:
         self._flowing = threading.Event()
         self._flowing.set()
         self._refusing = False
-        self._links, self._drops = set(), []
+        self._links, self._drops, self._lag = set(), [], None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -57,8 +65,13 @@ class Proxy:
         self._drops.append(drop)
         return drop
 
+    def lag(self, text, seconds):
+        """Holds a connection up whenever these bytes pass, so that other connections overtake it. Counts `held`."""
+        self._lag = Lag(text, seconds)
+        return self._lag
+
     def heal(self):
-        self._refusing, self._drops = False, []
+        self._refusing, self._drops, self._lag = False, [], None
         self._flowing.set()
 
     def close(self):
@@ -89,6 +102,9 @@ class Proxy:
         with suppress(OSError):
             for frame in self._read(source):
                 self._flowing.wait()
+                if (lag := self._lag) and lag.text in frame:
+                    lag.held += 1
+                    time.sleep(lag.seconds)
                 send(frame)
         self._flowing.wait()
         link.end()
