@@ -9,7 +9,7 @@ from books_tools import collect, failures, ids_in, keeping, send
 from joining.nats_site import all_events, until
 
 from bridge.errors import StoreError
-from support.nats_server import cluster
+from support.nats_server import start_cluster, url_of
 
 DIDS = [f"did:example:{number}" for number in range(6)]
 
@@ -20,11 +20,8 @@ DIDS = [f"did:example:{number}" for number in range(6)]
 async def test_audits_find_nothing_while_servers_are_killed(site, cleanup, monkeypatch):
     # nats-py leaves a task's error unretrieved when a server dies under a write, which would fail the test.
     monkeypatch.setattr(asyncio.get_running_loop(), "call_exception_handler", lambda _: None)
-    servers = cluster(site.folder)
-    for server in servers:
-        cleanup.callback(server.kill)
-        server.start()
-    url, rounds = ",".join(server.url for server in servers), []
+    servers = start_cluster(site.folder, cleanup)
+    url, rounds = url_of(servers), []
 
     async def busy(store, did):
         while not finished.is_set():

@@ -15,7 +15,7 @@ from bridge.names import Names
 from bridge.setup.stream_plan import wanted_streams
 from support.agent import Agent
 from support.jetstream import api, events
-from support.nats_server import cluster
+from support.nats_server import start_cluster
 from support.waiting import eventually
 
 PAGE = (ROOT / "docs" / "backup.md").read_text()
@@ -112,9 +112,7 @@ def test_the_nats_commands_move_a_store_from_one_server_to_a_cluster(site, start
     nats_command(re.search("`(nats backup account)`", PAGE)[1] + " --force account", url, site.folder)
     assert len(list(site.folder.glob("account/mediator_*"))) == len(ORDER)
 
-    servers = cluster(site.folder)
-    for server in servers:
-        cleanup.callback(server.start().kill)
+    servers = start_cluster(site.folder, cleanup)
     url = servers[0].url
     eventually(lambda: any("metadata leader" in (one.folder / "server.log").read_text() for one in servers))
     eventually(lambda: "error" not in api(url, "INFO"))

@@ -31,7 +31,7 @@ from mediator.keys.identities import Identities
 from mediator.keys.key_file import add_generation, create_keys, load_keys
 from support.agent import Agent
 from support.fcm import Fcm
-from support.nats_server import cluster
+from support.nats_server import start_cluster
 from support.node import clean_environment
 from support.waiting import eventually, free_port
 
@@ -134,10 +134,7 @@ def test_a_node_needs_no_more_subscriptions_than_are_checked(site, start_mediato
 @pytest.mark.slow
 @pytest.mark.cluster
 async def test_one_replica_on_a_cluster_is_too_few_unless_it_was_asked_for(site, cleanup):
-    servers = cluster(site.folder)
-    for server in servers:
-        cleanup.callback(server.start().kill)
-    url = servers[0].url
+    url = start_cluster(site.folder, cleanup)[0].url
     async with site.store(url, nats_replicas=1):
         assert_says(await finding(site, url, "replicas"), "warning", "has 1 where it should have 3")
         assert_says(await finding(site, url, "replicas", nats_replicas=1), "ok")

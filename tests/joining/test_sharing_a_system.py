@@ -11,7 +11,7 @@ from bridge.events.webhook_queue import WebhookQueue
 from bridge.link.versions import objection, parse_version
 from mediator.config.settings import GIB, MIB
 from mediator.runtime.provision_plan import apply_plan, make_plan
-from support.nats_server import cluster
+from support.nats_server import start_cluster, url_of
 from support.waiting import eventually, free_port
 
 SMALL = {"store_max_bytes": 64 * MIB, "registry_max_bytes": 8 * MIB, "events_max_bytes": 8 * MIB}
@@ -146,27 +146,18 @@ async def test_debian_12s_server_is_refused(site, tmp_path, cleanup):
         assert await streams_of(link) == {}
 
 
-def start_cluster(folder, cleanup, binary=None):
-    servers = cluster(folder)
-    for server in servers:
-        server.binary = binary or server.binary
-        cleanup.callback(server.kill)
-        server.start()
-    return ",".join(server.url for server in servers)
-
-
 @pytest.mark.cluster
 async def test_a_cluster_of_debian_13s_servers_is_refused_unless_nothing_is_replicated(
     site, tmp_path, cleanup
 ):
-    url = start_cluster(tmp_path, cleanup, debian_server("trixie"))
+    url = url_of(start_cluster(tmp_path, cleanup, debian_server("trixie")))
     assert "2.10.27 can report a message as stored" in await site.refusal(url, seconds=60)
     await site.carries_mail(url, nats_replicas=1)
 
 
 @pytest.mark.cluster
 async def test_replicas_are_raised_and_never_lowered(site, tmp_path, cleanup):
-    url = start_cluster(tmp_path, cleanup)
+    url = url_of(start_cluster(tmp_path, cleanup))
     async with site.store(url, nats_replicas=1) as store:
         mailbox = await fill(store, "did:example:bob", *(digit * 50_000 for digit in (b"1", b"2", b"3")))
         before = await held(store, mailbox)

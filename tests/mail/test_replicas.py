@@ -12,7 +12,7 @@ from bridge.link.consumers import Consumer
 from bridge.link.streams import call
 from bridge.mail import replicas
 from bridge.names import shard_of
-from support.nats_server import cluster
+from support.nats_server import start_cluster, url_of
 
 
 @pytest.mark.parametrize("settled", [False, True])
@@ -45,11 +45,7 @@ async def test_a_batch_passes_only_if_it_is_the_leaders_oldest_mail(site, server
 
 @pytest.fixture
 def cluster_url(site, cleanup):
-    servers = cluster(site.folder)
-    for server in servers:
-        cleanup.callback(server.kill)
-        server.start()
-    return ",".join(server.url for server in servers)
+    return url_of(start_cluster(site.folder, cleanup))
 
 
 async def page(store, mailbox, limit=3):
