@@ -1,19 +1,15 @@
 """DIDComm over HTTP POST. It is the busiest path, so it does without ASGI."""
 
-import asyncio
 import logging
-from weakref import WeakValueDictionary
 
-from mediator.edge.memory import SMALL_BYTES, Budget
+from mediator.edge.memory import Budget
 from mediator.edge.post import Post
 from mediator.protocols import problems
 from mediator.protocols.dispatch import Dispatcher
 from mediator.protocols.request import Response
+from mediator.protocols.shares import SMALL_BYTES
 
 log = logging.getLogger(__name__)
-
-# An envelope that is being opened and stored takes four times its size. So a client's large ones take turns.
-_LARGE_AT_ONCE = 4
 
 
 class Posts:
@@ -21,7 +17,6 @@ class Posts:
         self._dispatcher = dispatcher
         self._limit = dispatcher.services.settings.envelope_max_bytes
         self._bodies = Budget(limited=dispatcher.shares.limited)
-        self._large: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
 
     async def answer(self, post: Post) -> None:
         try:
@@ -68,10 +63,6 @@ class Posts:
                 return None
             envelope = bytes(body)
             body.clear()
-            if size <= SMALL_BYTES:
-                return await self._dispatcher.handle(envelope, peer)
-            turns = self._large.setdefault(peer.client, asyncio.Semaphore(_LARGE_AT_ONCE))
-            async with turns:
-                return await self._dispatcher.handle(envelope, peer)
+            return await self._dispatcher.handle(envelope, peer)
         finally:
             self._bodies.resize(peer.share, size, 0)

@@ -1,10 +1,8 @@
 """The memory that large envelopes take while they arrive."""
 
-from mediator.protocols.shares import Share
+from mediator.protocols.shares import SMALL_BYTES, Share
 
 BUDGET_BYTES = 256 * 2**20
-# Smaller ones do not count, so that uploads cannot keep wallets from collecting.
-SMALL_BYTES = 64 * 1024
 
 
 class Budget:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
+from weakref import WeakValueDictionary
 
 from cachetools import TTLCache
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from mediator.protocols import problems, rates
 from mediator.protocols.deadline import Deadline
 from mediator.protocols.problems import Problem
 from mediator.protocols.request import Conduct, Generation, Peer, Request, Response, Services
-from mediator.protocols.shares import Shares
+from mediator.protocols.shares import SMALL_BYTES, Shares
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ ROTATED_HEADER = "Mediator-Rotated"
 _RECEIPTS = 8
 _QUEUED_FRAME_BYTES = 16 * 1024
 _BYTES_PER_FAILURE = 16 * 1024
+_LARGE_AT_ONCE = 4
 
 
 class Dispatcher:
@@ -47,6 +49,7 @@ class Dispatcher:
         self._per_client = max(1, self._most // 2) if self.shares.limited else self._most
         self._deadline = Deadline(DEADLINE_SECONDS)
         self._frames = asyncio.Semaphore(max(1, self._most // 4))
+        self._large: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
         # A report that answers no message in particular is used again, since signing it is most of its cost.
         self._reports: TTLCache[tuple[object, ...], Response] = TTLCache(1000, 1)
 
@@ -62,10 +65,25 @@ class Dispatcher:
         self.in_flight += 1
         peer.share.requests += 1
         try:
+            if len(envelope) > SMALL_BYTES:
+                return await self._answer_large(envelope, peer)
             return await peer.share.run(self._answer, envelope, peer)
         finally:
             self.in_flight -= 1
             peer.share.requests -= 1
+
+    async def _answer_large(self, envelope: bytes, peer: Peer) -> Response:
+        """An envelope takes four times its size while it is opened and stored. So a client's large ones take turns."""
+        turns = self._large.setdefault(peer.client, asyncio.Semaphore(_LARGE_AT_ONCE))
+        try:
+            with self._deadline:
+                await turns.acquire()
+        except TimeoutError:
+            return self.refuse(problems.busy(), peer.conduct)
+        try:
+            return await peer.share.run(self._answer, envelope, peer)
+        finally:
+            turns.release()
 
     async def _answer_frame(self, envelope: bytes, peer: Peer) -> Response:
         """After a restart every wallet goes live at once, and few would ask again. So small frames queue."""

@@ -15,6 +15,8 @@ from typing import Any, TypeVar, TypeVarTuple
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
+# Envelopes up to this size are left out of the limits on memory, so that uploads cannot keep wallets from collecting.
+SMALL_BYTES = 64 * 1024
 # How long a client that has been idle may work before it has to pause.
 _BURST_SECONDS = 0.01
 # The dear part of a request may come late, such as packing a large delivery. So a client with this many

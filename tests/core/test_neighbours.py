@@ -10,10 +10,10 @@ from types import SimpleNamespace
 
 from websockets.frames import Frame, Opcode
 
-from mediator.edge.http import Posts
-from mediator.edge.memory import BUDGET_BYTES, SMALL_BYTES, Budget
+from mediator.edge.memory import BUDGET_BYTES, Budget
+from mediator.protocols import dispatch
 from mediator.protocols.request import Conduct, Peer
-from mediator.protocols.shares import Share, Shares
+from mediator.protocols.shares import SMALL_BYTES, Share
 from support.agent import PICKUP, Agent, letter
 from support.waiting import eventually
 
@@ -114,28 +114,41 @@ def test_one_address_holds_at_most_half_of_the_memory_for_large_envelopes():
     assert budget.resize(other, 0, BUDGET_BYTES // 2)
 
 
+class HeldDispatcher(dispatch.Dispatcher):
+    """Answers no envelope until `release` is set."""
+
+    def __init__(self):
+        settings = SimpleNamespace(rate_limit=0, max_requests=100, envelope_max_bytes=2**20)
+        super().__init__(SimpleNamespace(settings=settings, faults=None), [], None)
+        self.begun, self.release = [], asyncio.Event()
+
+    def send(self, client, size):
+        return asyncio.create_task(self.handle(bytes(size), Peer(client, self.shares[client], Conduct())))
+
+    async def _answer(self, envelope, peer):
+        self.begun.append((peer.client, len(envelope)))
+        await self.release.wait()
+        return 200
+
+    def refuse(self, problem, conduct):
+        return problem.status
+
+
 async def test_a_clients_large_envelopes_take_turns_and_hold_up_no_other():
-    handled, release, shares = [], asyncio.Event(), Shares(limited=False)
-
-    async def handle(envelope, peer):
-        handled.append((peer.client, len(envelope)))
-        await release.wait()
-
-    def post(client, size):
-        pieces = [b"", bytes(size)]
-
-        async def next_piece():
-            return pieces.pop()
-
-        peer = Peer(client, shares[client], Conduct())
-        return SimpleNamespace(peer=peer, headers=[], disconnected=False, next_piece=next_piece)
-
-    services = SimpleNamespace(settings=SimpleNamespace(envelope_max_bytes=2**20))
-    posts, large = Posts(SimpleNamespace(handle=handle, shares=shares, services=services)), SMALL_BYTES + 1
+    dispatcher, large = HeldDispatcher(), SMALL_BYTES + 1
     sent = [*[("one", large)] * 6, ("one", SMALL_BYTES), ("other", large)]
-    tasks = [asyncio.create_task(posts._answer_once_read(post(*one))) for one in sent]
+    answers = [dispatcher.send(*one) for one in sent]
     await asyncio.sleep(0)
-    assert handled == sent[2:]
-    release.set()
-    await asyncio.gather(*tasks)
-    assert sorted(handled) == sorted(sent)
+    assert dispatcher.begun == sent[2:]
+    assert dispatcher.in_flight == len(sent), "a node that stops must also finish those that wait"
+    dispatcher.release.set()
+    assert await asyncio.gather(*answers) == [200] * len(sent)
+
+
+async def test_a_large_envelope_whose_turn_does_not_come_is_refused(monkeypatch):
+    monkeypatch.setattr(dispatch, "DEADLINE_SECONDS", 0.01)
+    dispatcher = HeldDispatcher()
+    *first, late = [dispatcher.send("one", SMALL_BYTES + 1) for _ in range(5)]
+    assert await late == 503
+    dispatcher.release.set()
+    assert await asyncio.gather(*first, dispatcher.send("one", SMALL_BYTES + 1)) == [200] * 5
