@@ -183,21 +183,24 @@ def test_mail_that_a_full_mailbox_refused_is_stored_when_it_is_sent_again(pair):
 
 
 def test_accounts_sockets_and_empty_polls_leave_no_consumers(pair):
-    def consumers():
-        """Those of single mailboxes. The nodes also follow each stream as a whole."""
-        names = [stream["config"]["name"] for stream in mail_streams(pair.nats_url)]
-        listed = [one for name in names for one in api(pair.nats_url, f"CONSUMER.LIST.{name}")["consumers"]]
-        return {one["name"] for one in listed if not one["config"]["filter_subject"].endswith("*")}
+    streams = [stream["config"] for stream in mail_streams(pair.nats_url)]
+
+    def consumers(*, of_whole_streams):
+        lists = [api(pair.nats_url, f"CONSUMER.LIST.{stream['name']}")["consumers"] for stream in streams]
+        filters = {one["name"]: one["config"]["filter_subject"] for listed in lists for one in listed}
+        return {name for name, subject in filters.items() if subject.endswith("*") == of_whole_streams}
 
     # An abandoned batch's consumer lingers for half a minute, and so does a cluster's spare one.
-    before, replicated = consumers(), mail_streams(pair.nats_url)[0]["config"]["num_replicas"] > 1
+    before, seconds = consumers(of_whole_streams=False), 60 if streams[0]["num_replicas"] > 1 else 15
     with ExitStack() as sockets:
         for node in (pair.a, pair.b) * 8:
             wallet = Agent.enrolled(node)
             wallet.receive_mail("one", "two", "three")
             assert len(wallet.drain(2)) == 3
             wallet.go_live(sockets.enter_context(wallet.socket()))
-        eventually(lambda: consumers() <= before, 60 if replicated else 15, every=0.5)
+        eventually(lambda: consumers(of_whole_streams=False) <= before, seconds, every=0.5)
+        # Each of the two nodes follows a stream once, as the bookkeeper or to keep its cache warm.
+        eventually(lambda: len(consumers(of_whole_streams=True)) <= 2 * len(streams), 60, every=0.5)
 
 
 def test_deleting_a_consumer_removes_no_mail_and_fails_no_pickup(pair):
