@@ -13,9 +13,9 @@ from nats.aio.msg import Msg
 from bridge.link.connection import REQUEST_SECONDS, NoResponders
 
 
-async def first_request(ask: Callable[[], Awaitable[Msg]]) -> Msg:
+async def first_request(ask: Callable[[], Awaitable[Msg]], seconds: float = REQUEST_SECONDS) -> Msg:
     """Asks until somebody hears. A request that nobody heard had no effect, so it is safe to repeat."""
-    deadline, pause = time.monotonic() + REQUEST_SECONDS, 0.005
+    deadline, pause = time.monotonic() + seconds, 0.005
     while True:
         try:
             return await ask()

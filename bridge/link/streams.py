@@ -3,13 +3,15 @@
 import time
 from collections.abc import AsyncIterator
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from bridge.errors import Conflict, MailboxFull, Rejected, StoreFull, Unavailable
-from bridge.link.connection import Link
+from bridge.link.connection import Link, NoResponders
 from bridge.link.headers import read_headers
+from bridge.link.new_subjects import first_request
 
 NO_MESSAGE = 10037
 STREAM_NOT_FOUND = 10059
@@ -25,6 +27,8 @@ _PASSING = (10008, 10009, 10118, 10158)
 # Their sum is below the 4 s of silence after which the replicas could have elected another.
 _HEARD_SECONDS = 2.5
 _LEADS_SECONDS = 1.0
+# How long a write waits for a stream's new leader to be known. An election takes longer, and is an outage.
+_NEW_LEADER_SECONDS = 0.5
 
 
 class _Error(msgspec.Struct):
@@ -191,7 +195,12 @@ class Stream:
     ) -> tuple[int, bool]:
         """As `append`, and also says whether this call stored it."""
         try:
-            ack = _checked((await self.link.request(subject, data, headers)).data, _Stored)
+            reply = await self.link.request(subject, data, headers)
+        except NoResponders:
+            again = partial(self.link.request, subject, data, headers)
+            reply = await first_request(again, _NEW_LEADER_SECONDS)
+        try:
+            ack = _checked(reply.data, _Stored)
         except Rejected as error:
             if error.code in _WRONG_SEQUENCE:
                 raise Conflict("another node wrote first") from error
