@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from bridge.errors import Conflict, Rejected, SetupError, StoreError
 from bridge.limits import Limits, retention_of
 from bridge.link.connection import Link
-from bridge.link.streams import STREAM_NOT_FOUND, Stream, call
+from bridge.link.streams import NO_PEERS, STREAM_NOT_FOUND, Stream, call
 from bridge.names import SHARDS
 from bridge.records import StoreKeys
 from bridge.setup.manifest import FORMAT, Manifest, check_keys, read_manifest, write_first_manifest
@@ -65,6 +65,9 @@ async def _write_with_replicas(link: Link, verb: str, config: Config) -> None:
     try:
         await write_stream(link, verb, config | {"num_replicas": asked or CLUSTER_REPLICAS})
     except Rejected as error:
+        if error.code == NO_PEERS:
+            # Only a cluster says so. If it is too old, waiting for its peers is of no use.
+            check_version(link, replicated=asked != 1)
         single = error.code == NOT_CLUSTERED or (error.code == NO_TIER and not in_cluster(link))
         if asked or not single:
             raise

@@ -11,7 +11,7 @@ from bridge.events.webhook_queue import WebhookQueue
 from bridge.link.versions import objection, parse_version
 from mediator.config.settings import GIB, MIB
 from mediator.runtime.provision_plan import apply_plan, make_plan
-from support.nats_server import start_cluster, url_of
+from support.nats_server import cluster, start_cluster, url_of
 from support.waiting import eventually, free_port
 
 SMALL = {"store_max_bytes": 64 * MIB, "registry_max_bytes": 8 * MIB, "events_max_bytes": 8 * MIB}
@@ -153,6 +153,16 @@ async def test_a_cluster_of_debian_13s_servers_is_refused_unless_nothing_is_repl
     url = url_of(start_cluster(tmp_path, cleanup, debian_server("trixie")))
     assert "2.10.27 can report a message as stored" in await site.refusal(url, seconds=60)
     await site.carries_mail(url, nats_replicas=1)
+
+
+@pytest.mark.cluster
+async def test_a_cluster_that_is_too_old_is_called_so_while_it_also_lacks_a_server(site, tmp_path, cleanup):
+    """One that has only just formed can seem to lack one."""
+    servers = cluster(tmp_path)[:2]
+    for server in servers:
+        server.binary = debian_server("trixie")
+        cleanup.callback(server.start().kill)
+    assert "2.10.27 can report a message as stored" in await site.refusal(url_of(servers), seconds=60)
 
 
 @pytest.mark.cluster
