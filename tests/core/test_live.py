@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from support.agent import PICKUP, Agent, labels, letters
+from support.agent import PICKUP, Agent, labels, letter, letters
 from support.jetstream import mail_streams
 from support.waiting import eventually
 
@@ -94,12 +94,16 @@ def test_a_reader_that_stalls_costs_bounded_memory_and_delays_nobody(start_media
     node = start_mediator(RATE_LIMIT=0, MAILBOX_MAX_BYTES="200MiB", STORE_MAX_BYTES="8GiB")
     stalled, healthy = Agent.enrolled(node), Agent.enrolled(node)
     process = psutil.Process(node.process.pid)
-    with stalled.socket(max_queue=1, close_timeout=0) as unread, healthy.socket() as socket:
+    # Sealed beforehand, since the mediator closes a socket that stalls for a minute.
+    forwards = [stalled.wrap(stalled.did, letter(number, 700_000)) for number in range(140)]
+    # A client that does not read would miss the answers to its own pings.
+    stalling = {"max_queue": 1, "close_timeout": 0, "ping_interval": None}
+    with stalled.socket(**stalling) as unread, healthy.socket() as socket:
         stalled.go_live(unread)
         healthy.go_live(socket)
-        stalled.receive_mail(*range(20), size=700_000)
+        assert {stalled.post(forward).status for forward in forwards[:20]} == {200}
         before = process.memory_info().rss
-        stalled.receive_mail(*range(20, 140), size=700_000)
+        assert {stalled.post(forward).status for forward in forwards[20:]} == {200}
         healthy.receive_mail("a")
         assert pushed(healthy, socket) == ["a"]
         assert process.memory_info().rss - before < 120 * 700_000 / 3

@@ -131,8 +131,11 @@ def client_driver(tmp_path_factory):
 
 
 @pytest.fixture
-def enrolled(client_driver, mediator):
-    """Makes a wallet of the named client, with mediation granted and a DID that takes mail."""
+def enrolled(client_driver, mediator, cleanup):
+    """Makes a wallet of the named client, with mediation granted and a DID that takes mail.
+
+    Asking for `cleanup` has the test's mediators outlast its wallets. Identus crashes if a poll finds nobody.
+    """
     opened = []
 
     def enrol(client, at=mediator, mediator_did=None, **options):

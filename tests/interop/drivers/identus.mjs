@@ -26,6 +26,7 @@ function memoryStore() {
 class Identus {
   #store = memoryStore();
   #opened = new EventEmitter();
+  #underWay = new Set();
   #letters = [];
   #batches = [];
   #problems = [];
@@ -48,6 +49,12 @@ class Identus {
   }
 
   #observe(mercury) {
+    const send = mercury.sendMessageParseMessage.bind(mercury);
+    mercury.sendMessageParseMessage = (message) => {
+      const request = send(message).finally(() => this.#underWay.delete(request));
+      this.#underWay.add(request);
+      return request;
+    };
     const unpack = mercury.unpackMessage.bind(mercury);
     mercury.unpackMessage = async (packed) => {
       const message = await unpack(packed).catch((error) => {
@@ -106,6 +113,7 @@ class Identus {
 
   async close() {
     await this.agent?.stop();
+    while (this.#underWay.size) await Promise.allSettled(this.#underWay);
   }
 }
 
