@@ -130,6 +130,10 @@ def _checked(data: bytes, shape: type[R]) -> R:
     return reply
 
 
+def _says_missing(error: Rejected) -> bool:
+    return any(words in error.description for words in ("EOF", "not found", "no message"))
+
+
 async def call(link: Link, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
     """Any API operation, with its whole answer."""
     payload = b"" if request is None else msgspec.json.encode(request)
@@ -245,7 +249,8 @@ class Stream:
         try:
             await self._ask("MSG.DELETE", {"seq": seq, "no_erase": True}, _Reply)
         except Rejected as error:
-            if error.code not in _DELETE_FAILED or await self.at(seq):
+            # After a failed write, a message can be gone from the server's memory and still be on its disk.
+            if error.code not in _DELETE_FAILED or not _says_missing(error) or await self.at(seq):
                 raise
 
     async def delete_through(self, subject: str, seq: int) -> int:
@@ -261,5 +266,5 @@ class Stream:
         try:
             await self._ask("MSG.DELETE", {"seq": _NO_SUCH_SEQUENCE, "no_erase": True}, _Reply)
         except Rejected as error:
-            if not any(words in error.description for words in ("EOF", "not found", "no message")):
+            if not _says_missing(error):
                 raise

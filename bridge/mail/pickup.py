@@ -137,6 +137,9 @@ class Pickup:
             keys = self._mailboxes.keys
             unknown = [key for key in named if key not in delivered and issued_for(keys, mailbox, key)]
             found = await each(lambda key: self._entry(mailbox, key), unknown)
+            if not all(found):
+                # An earlier ack's deletion may have failed halfway. The message would be back after a restart.
+                await self._mailboxes.stream(mailbox).check_writes()
             entries = [delivered[key][0] for key in named if key in delivered] + list(filter(None, found))
             at_once = keeps_purges(self._link.streams_version)
             oldest = (
