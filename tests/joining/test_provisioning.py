@@ -6,6 +6,7 @@ import sys
 import time
 
 import anyio
+import psutil
 import pytest
 from nats_site import all_events, books_caught_up, change_stream, fill, held, logged, streams_of
 
@@ -253,6 +254,8 @@ async def test_ctrl_c_at_the_question_changes_nothing(site, url):
         while b"Apply?" not in shown:
             shown += (more := command.stdout.read1())
             assert more, shown
+        # Python misses a signal that comes in the instant before it begins to read.
+        eventually(lambda: psutil.Process(command.pid).status() == psutil.STATUS_SLEEPING)
         command.send_signal(signal.SIGINT)
         assert command.wait(30) != 0
     async with site.link(url) as link:
