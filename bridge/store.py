@@ -1,11 +1,8 @@
 """The parts of the store, wired together."""
 
-import logging
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-
-import anyio
+from functools import partial
 
 from bridge.accounts.cache import RegistryCache
 from bridge.accounts.connections import Connections
@@ -19,14 +16,10 @@ from bridge.events.journal import Journal
 from bridge.events.log import EventLog
 from bridge.limits import Limits
 from bridge.link.connection import Link
+from bridge.link.timekeeping import keep_time
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.service import MailService
 from bridge.records import StoreKeys
-
-log = logging.getLogger(__name__)
-
-# Longer than a cluster takes to elect a leader.
-_STRANDED_SECONDS = 10.0
 
 
 class Store:
@@ -62,21 +55,10 @@ class Store:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Runs what every user of the store needs. The bookkeeper is started separately."""
-        async with background(self.journal.run, self.records.run, *self.mail.jobs, self._watch_server):
+        async with background(
+            self.journal.run, self.records.run, *self.mail.jobs, partial(keep_time, self.link)
+        ):
             yield
-
-    async def _watch_server(self) -> None:
-        """Keeps the clock set, and leaves a server that is cut off from its cluster but still answers pings."""
-        while True:
-            generation, served_at = self.link.generation, time.monotonic()
-            while time.monotonic() - served_at < _STRANDED_SECONDS:
-                await anyio.sleep(1)
-                with self.link.faults.reported("asking JetStream for the time"):
-                    await self.journal.stream.set_clock()
-                    served_at = time.monotonic()
-            if self.link.connected and generation == self.link.generation:
-                log.warning("JetStream does not answer through this NATS server")
-                self.link.move_on()
 
     async def why_not_ready(self) -> str | None:
         """None if every stream that mail depends on answers and takes writes."""

@@ -11,6 +11,8 @@ SKEW_SECONDS = 5.0
 class Clock:
     def __init__(self) -> None:
         self.is_set = False
+        # Why the time is not to be believed, while it is not. Nothing expires meanwhile.
+        self.doubt: str | None = None
         # Added to the monotonic clock, which does not jump when someone sets this machine's time.
         self._offset = time.time() - time.monotonic()
         self._warned = False

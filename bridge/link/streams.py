@@ -157,14 +157,12 @@ class Stream:
         config: dict[str, Any] = (await call(self.link, f"STREAM.INFO.{self.name}"))["config"]
         return config
 
-    async def set_clock(self) -> None:
-        """Sets the link's clock by that of the server which leads this stream."""
-        asked_at = time.monotonic()
+    async def time(self) -> float | None:
+        """The time by the clock of the server that leads this stream."""
         info = await self._ask("INFO", {}, _TimedInfo)
         if not info.cluster.answered_by_leader:
             raise Unavailable("the stream has no leader that a majority follows")
-        if info.ts:
-            self.link.clock.set(info.ts.timestamp(), asked_at)
+        return info.ts.timestamp() if info.ts else None
 
     async def state(self, subject: str = "") -> State:
         """The stream's state, with the count of `subject` if one is given."""

@@ -8,6 +8,7 @@ from bridge.errors import Conflict, Rejected, SetupError, StoreError
 from bridge.limits import Limits, retention_of
 from bridge.link.connection import Link
 from bridge.link.streams import NO_PEERS, STREAM_NOT_FOUND, Stream, call
+from bridge.link.timekeeping import set_clock
 from bridge.names import SHARDS
 from bridge.records import StoreKeys
 from bridge.setup.manifest import FORMAT, Manifest, check_keys, read_manifest, write_first_manifest
@@ -138,7 +139,7 @@ async def provision(
     replicas = await _replicas(link)
     check_version(link, replicated=replicas > 1)
     await check_consumer_count(link, replicas)
-    await Stream(link, link.names.stream("STATE")).set_clock()
+    await set_clock(link, "STATE")
     manifest = manifest or await _claim(link, keys)
     # Lower limits go first, since the others may need the storage that they release.
     shrinking = {tightening.stream for tightening in lowered}

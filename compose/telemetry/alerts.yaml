@@ -112,6 +112,14 @@ groups:
           summary: "The clock of {{ $labels.instance }} is {{ $value | humanizeDuration }} from the NATS server's"
           description: Mail expires by the server's clock. Correct the one that is wrong.
 
+      - alert: MediatorClockDoubted
+        expr: max(mediator_clock_doubted) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A NATS server's clock is not believed, so expiry is paused
+          description: Run `mediator doctor`, and correct the clock that it names.
+
       - alert: MediatorKeysDiffer
         expr: max(mediator_keys_generation) != min(mediator_keys_generation)
         for: 15m

@@ -13,6 +13,7 @@ import uvloop
 
 from bridge.errors import SetupError
 from bridge.link.starting import connected
+from bridge.link.timekeeping import set_clock
 from bridge.setup.generations import Holders, LastUse, activate, retire
 from bridge.setup.manifest import Manifest, check_keys
 from bridge.setup.resealing import SWITCH_SECONDS, Dependants, dependants, reseal
@@ -45,7 +46,7 @@ async def _store(settings: Settings) -> AsyncIterator[tuple[Store, Manifest]]:
         if manifest is None or manifest.format == 1:
             raise SetupError("No node of this version has served the store yet. Run `mediator serve` first.")
         store = Store(link, loaded.store, settings.limits, manifest.id, 1)
-        await store.journal.stream.set_clock()
+        await set_clock(store.link)
         yield store, manifest
 
 

@@ -6,7 +6,7 @@ from bridge.errors import Denied, Fault
 from bridge.events.bookkeeper.checkpoint import read_losses
 from bridge.link.clock import SKEW_SECONDS
 from bridge.link.connection import Link
-from bridge.link.streams import Stream
+from bridge.link.timekeeping import set_clock
 from bridge.mail.writes import check_writes
 from mediator.doctor.findings import Finding, refusal
 
@@ -25,7 +25,7 @@ async def writes(link: Link) -> Finding:
 
 
 async def clock(link: Link) -> Finding:
-    await Stream(link, link.names.stream("JOURNAL")).set_clock()
+    await set_clock(link)
     if abs(skew := link.clock.skew) <= SKEW_SECONDS:
         return Finding("clock", "ok", "This machine and the NATS server agree on the time.")
     detail = f"This machine is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} the NATS server."

@@ -5,7 +5,7 @@ from functools import partial
 
 from bridge.link.connection import Link
 from bridge.link.starting import patiently
-from bridge.link.streams import Stream
+from bridge.link.timekeeping import set_clock
 from bridge.setup.manifest import check_keys
 from bridge.setup.migrations import refuse_beside_old_nodes
 from bridge.setup.provisioning import lost_streams, tightenings
@@ -47,7 +47,7 @@ async def make_plan(settings: Settings, link: Link) -> Plan:
     manifest = await patiently(lambda: check_keys(link, keys.store))
     await patiently(lambda: refuse_beside_old_nodes(link, manifest))
     if manifest:
-        await patiently(Stream(link, link.names.stream("STATE")).set_clock)
+        await patiently(lambda: set_clock(link, "STATE"))
     lost = await patiently(lambda: lost_streams(link, limits))
     lowered = sorted({found.setting for found in await patiently(lambda: tightenings(link, limits))})
     store = _as_it_is(settings, link, keys)

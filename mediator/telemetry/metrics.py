@@ -79,6 +79,8 @@ OF_PROCESS: tuple[Metric[Process], ...] = (
     Metric("nats.connected", "gauge", "{connection}", "1 while connected.", lambda p: int(p.store.link.connected)),
     Metric("clock.skew", "gauge", "s", "How far this machine's clock is ahead of the NATS server's.",
            lambda p: p.store.link.clock.skew),
+    Metric("clock.doubted", "gauge", "{clock}", "1 while the store's time is not believed, and nothing expires.",
+           lambda p: int(bool(p.store.link.clock.doubt))),
     Metric("keys.generation", "gauge", "{generation}", "The generation of keys that new wallets and records get.",
            lambda p: p.store.keys.current),
     Metric("store.writable", "gauge", "{store}", "1 while the streams take writes.",

@@ -25,6 +25,7 @@ tests:
       - {series: mediator_store_writable, values: 1x9 0 1x49}
       - {series: 'mediator_store_faults_total{mediator_reason="denied"}', values: 0x60}
       - {series: mediator_clock_skew_seconds, values: 2x60}
+      - {series: mediator_clock_doubted, values: 0x60}
       - {series: 'mediator_keys_generation{instance="a"}', values: 1x9 2x50}
       - {series: 'mediator_keys_generation{instance="b"}', values: 1x12 2x47}
     promql_expr_test:
@@ -50,6 +51,7 @@ tests:
       - {series: mediator_store_writable, values: 0x40}
       - {series: 'mediator_store_faults_total{mediator_reason="unreadable"}', values: 0x35 1x4}
       - {series: mediator_clock_skew_seconds, values: -60x40}
+      - {series: mediator_clock_doubted, values: 1x40}
       - {series: 'mediator_keys_generation{instance="a"}', values: 2x40}
       - {series: 'mediator_keys_generation{instance="b"}', values: 1x40}
     promql_expr_test:
@@ -66,6 +68,7 @@ tests:
           - {labels: '{alertname="MediatorWritesFail"}', value: 1}
           - {labels: '{alertname="MediatorStoreFaults"}', value: 1}
           - {labels: '{alertname="MediatorClockSkew"}', value: 1}
+          - {labels: '{alertname="MediatorClockDoubted"}', value: 1}
           - {labels: '{alertname="MediatorKeysDiffer"}', value: 1}
           - {labels: '{alertname="MediatorLostNats"}', value: 1}
 

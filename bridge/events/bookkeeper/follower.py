@@ -180,6 +180,8 @@ class Follower:
             await self._log.write()
 
     async def _expire(self) -> bool:
+        if self._sources.link.clock.doubt:
+            return False
         now = self.index.now()
         due = self.index.mail.due(now, _STEP)
 
