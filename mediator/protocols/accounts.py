@@ -1,8 +1,6 @@
-"""All that a handler sees of the store: the accounts, one account, and its mailbox. Names are in canonical form."""
+"""All that a handler sees of the accounts. Names are in canonical form."""
 
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,27 +8,12 @@ from bridge.accounts.keylists import Replayed, Result, Update
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import Taken, Withheld
 from bridge.events.journal import Refusal
-from bridge.events.log import Evidence
-from bridge.mail.live import Feed
-from bridge.mail.pickup import DELIVERY_BYTES, deliverable
-from bridge.mail.record import Mail
 from bridge.store import Store
 from mediator.protocols import problems
-from mediator.protocols.shares import Share
+from mediator.protocols.mailbox import Mailbox
 from mediator.telemetry.instruments import Instruments
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class Summary:
-    count: int
-    bytes: int
-    # When the oldest and the newest message were accepted, if any waits.
-    oldest: float | None
-    newest: float | None
-    expired: int
-    lost: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,98 +23,6 @@ class Change:
     name: str
     spelling: str
     add: bool
-
-
-class LiveMail:
-    """Yields mail as it arrives, until the account is blocked, removed or rotated."""
-
-    def __init__(self, feed: Feed, instruments: Instruments) -> None:
-        self._feed = feed
-        self._instruments = instruments
-
-    def __aiter__(self) -> AsyncIterator[Mail]:
-        return self._feed
-
-    def set_repeat(self, repeat: bool) -> None:
-        self._feed.repeat = repeat
-
-    async def push(self, mail: Mail, frame: bytes, send: Callable[[bytes], Awaitable[bool]]) -> bool:
-        """Sends the frame that holds the mail. Only one that was written counts as delivered."""
-        began = time.time_ns()
-        if written := await send(frame):
-            self._feed.handed_over(mail)
-            self._instruments.delivered([mail.entry], began, live=True)
-        return written
-
-
-class Mailbox:
-    __slots__ = ("_holder", "_instruments", "_store", "id")
-
-    def __init__(self, store: Store, instruments: Instruments, holder: Recipient) -> None:
-        self.id = holder.mailbox
-        self._store = store
-        self._instruments = instruments
-        self._holder = holder
-
-    def _hash(self, name: str | None) -> str | None:
-        return self._store.registry.hash_name(name) if name else None
-
-    async def accept(self, payload: bytes, expires: float | None) -> str | None:
-        """Returns once the payload is stored, now or by an earlier try. Gives its receipt, if that is known."""
-        with self._instruments.storing(self.id, len(payload)) as trace:
-            accepted = await self._store.intake.accept(self._holder, payload, expires=expires, trace=trace)
-        self._instruments.stored()
-        return accepted.receipt
-
-    async def count(self) -> int:
-        return await self._store.mailboxes.count(self.id)
-
-    async def holds(self, message_id: str) -> bool:
-        return await self._store.mailboxes.find(self.id, message_id) is not None
-
-    async def summary(self, name: str | None = None, *, exact_missed: bool = True) -> Summary:
-        """Of the whole mailbox, or of the mail for one name. It lists the mailbox, which `count` does not.
-
-        A caller with no use for `expired` and `lost` saves a read by turning `exact_missed` off.
-        """
-        listing = await self._store.mailboxes.listing(self.id)
-        # Expired mail is counted in the account before it is deleted, so the account is read second.
-        account = await self._store.registry.account(self.id, fresh=exact_missed) or self._holder.account
-        now = self._store.link.clock.now()
-        waiting = deliverable(listing, self._hash(name), now)
-        not_yet_counted = sum(account.expired_until < entry.expires <= now for entry in listing)
-        times = [entry.accepted for entry in waiting]
-        return Summary(
-            len(waiting),
-            sum(entry.size for entry in waiting),
-            min(times, default=None),
-            max(times, default=None),
-            account.expired + not_yet_counted,
-            account.lost,
-        )
-
-    async def fetch(
-        self, limit: int, name: str | None = None, max_bytes: int = DELIVERY_BYTES, after: str | None = None
-    ) -> list[Mail]:
-        began = time.time_ns()
-        if batch := await self._store.pickup.fetch(self.id, limit, self._hash(name), max_bytes, after=after):
-            self._instruments.delivered([mail.entry for mail in batch], began, live=False)
-        return batch
-
-    async def acknowledge(self, message_ids: Sequence[str], by: Evidence = "ack") -> None:
-        began = time.time_ns()
-        if removed := await self._store.pickup.acknowledge(self.id, message_ids, by):
-            self._instruments.acknowledged(removed, began)
-            if by != "ack":
-                await self._store.registry.note_request(self._holder)
-
-    @asynccontextmanager
-    async def live(self, share: Share, *, backlog: bool, repeat: bool) -> AsyncIterator[LiveMail]:
-        """With `backlog`, it begins with what is queued. With `repeat`, unacknowledged mail comes again."""
-        async with self._store.live.feed(
-            self._holder, backlog=backlog, repeat=repeat, turn=share.turn
-        ) as feed:
-            yield LiveMail(feed, self._instruments)
 
 
 class Account:

@@ -15,7 +15,8 @@ import anyio
 import msgspec
 
 from mediator.didcomm.v1.envelope import looks_encrypted, pack
-from mediator.protocols.accounts import Account, LiveMail
+from mediator.protocols.accounts import Account
+from mediator.protocols.mailbox import LiveMail
 from mediator.protocols.request import PushAll, SendFrame, Socket
 from mediator.protocols.v1.confirming import confirming
 from mediator.protocols.v1.request import V1Request
