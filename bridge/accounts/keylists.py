@@ -1,6 +1,7 @@
 """The names that an account holds, and the memory that stops a replayed update."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ Result = Literal["success", "no_change", "taken", "over_limit"]
 
 REMEMBERED_UPDATES = 8192
 FORMER_NAMES = 1000
+# A forgeable update may fill one part in this many of the room that is left. A forger has one update for each message
+# that the wallet has written to it.
+_FORGEABLE_PARTS = 1000
 _MARK_BYTES = 8
 # How far a wallet's clock may run behind before its updates are taken for old ones.
 _CLOCK_SKEW_SECONDS = 3600
@@ -83,6 +87,14 @@ class Replayed(StoreError):
     """This very update has been applied before."""
 
 
+class TooManyNames(StoreError):
+    """A forgeable update adds more names than it may."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__(f"at most {most} names may be added")
+        self.most = most
+
+
 def _changed(names: list[bytes], changes: dict[bytes, bool]) -> list[bytes]:
     return [name for name, present in (dict.fromkeys(names, True) | changes).items() if present]
 
@@ -99,7 +111,13 @@ class Keylists:
         return keylist or Keylist(), revision
 
     async def update(
-        self, owner: Recipient, updates: Sequence[Update], fingerprint: bytes, created: float | None
+        self,
+        owner: Recipient,
+        updates: Sequence[Update],
+        fingerprint: bytes,
+        created: float | None,
+        *,
+        forgeable: bool = False,
     ) -> list[Result]:
         """New names are reserved, then routed, then listed, so a retry completes an update that was cut short."""
         mailbox, mark = owner.mailbox, fingerprint[:_MARK_BYTES]
@@ -108,13 +126,20 @@ class Keylists:
             if mark and keylist.has_seen(mark, created):
                 raise Replayed
             listed = set(keylist.registered)
-            new = {bytes.fromhex(u.name_hash) for u in updates if u.add}.difference(listed, keylist.reserved)
+            added = {bytes.fromhex(u.name_hash) for u in updates if u.add} - listed
+            room = max(0, self._limit - len(listed) - len(keylist.reserved))
+            if forgeable and len(added) > (most := math.ceil(room / _FORGEABLE_PARTS)):
+                raise TooManyNames(most)
+            new = added.difference(keylist.reserved)
             # Removal finds the owner's route without the list.
             if unknown := new - {bytes.fromhex(owner.name_hash)}:
                 stored = await self._rewrite(mailbox, lambda k: k.reserve(unknown), len(unknown), stored)
-            results, registered, reserved = [], {}, dict.fromkeys(new, False)
+            results, registered, reserved = list[Result](), {}, dict.fromkeys(new, False)
             for update in updates:
                 name = bytes.fromhex(update.name_hash)
+                if forgeable and name in listed:
+                    results.append("no_change")  # Not even its spelling changes.
+                    continue
                 result, ours = await self._apply(owner, update, name in listed, len(listed))
                 results.append(result)
                 if ours or result == "no_change":

@@ -33,6 +33,8 @@ class Account(msgspec.Struct, frozen=True, gc=False):
     heard: float = 0.0
     # The generation of the mediator's keys that it last wrote to.
     generation: int = FIRST_GENERATION
+    # Its v1 wallet has answered a ping or acknowledged mail, so nothing weaker stands in for that any more.
+    confirms: bool = False
 
 
 class AccountRecord(Account, frozen=True, gc=False):

@@ -5,8 +5,8 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache
-from typing import TypeVar
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -38,7 +38,7 @@ class Withheld(StoreError):
 
 
 class Taken(StoreError):
-    """The name has an account of its own."""
+    """The name belongs to another account, and cannot be taken from it."""
 
 
 class Registry:
@@ -141,6 +141,8 @@ class Registry:
         name: str = "",
         generation: int | None = None,
         parts: Mapping[str, object] | None = None,
+        *,
+        may_take: bool = True,
     ) -> tuple[Recipient, str | None]:
         """Opens an account for a name whose keys were proven. Also names the mailbox that lost the name, if any."""
         for _ in range(RACE_TRIES):
@@ -149,6 +151,8 @@ class Registry:
                 return Recipient(route.mailbox, name_hash, holder), None
             if route and holder and (route.retired or holder.blocked):
                 raise Withheld
+            if holder and not may_take:
+                raise Taken
             mailbox, alias = secrets.token_hex(8), self.alias_hash(name)
             account = AccountRecord(
                 name_hash,
@@ -289,20 +293,41 @@ class Registry:
     async def set_part(
         self, mailbox: str, kind: str, shape: type[T], edit: Callable[[T | None], T | None]
     ) -> None:
-        """Writes what `edit` makes of the part. On return, every node sees its kind in `Account.parts`."""
-        if await self.records.change(part_key(mailbox, kind), shape, edit) is None:
+        """Writes what `edit` makes of the part. On return, every node sees it, and its kind in `Account.parts`."""
+        changed = False
+
+        def noting(part: T | None) -> T | None:
+            nonlocal changed
+            changed = (edited := edit(part)) != part
+            return edited
+
+        if await self.records.change(part_key(mailbox, kind), shape, noting) is None:
             return
         account = await self.account(mailbox, fresh=True)
-        if account and kind in account.parts:
-            return
-        if not await self._change_everywhere(mailbox, lambda a: replace(a, parts=tuple({*a.parts, kind}))):
-            await self.records.delete(part_key(mailbox, kind))  # The account was removed meanwhile.
+        if changed or not (account and kind in account.parts):
+            await self._list_part(mailbox, kind)
 
-    async def drop_part(self, mailbox: str, kind: str) -> None:
-        await self._change_everywhere(
-            mailbox, lambda a: replace(a, parts=tuple(k for k in a.parts if k != kind))
-        )
-        await self.records.delete(part_key(mailbox, kind))
+    async def drop_part(
+        self,
+        mailbox: str,
+        kind: str,
+        shape: type[Any] = dict,
+        only_if: Callable[[Any], bool] = lambda _: True,
+    ) -> None:
+        """Deletes the very revision that `only_if` was shown. One that has been written since stays."""
+        part, revision = await self.records.read(part_key(mailbox, kind), shape)
+        if part is not None and only_if(part):
+            await self.records.stream.delete(revision)
+        await self._list_part(mailbox, kind)
+
+    async def _list_part(self, mailbox: str, kind: str) -> None:
+        """Makes `Account.parts` say whether the part exists. It looks again after each write, for a rival's."""
+        key, listed = part_key(mailbox, kind), None
+        while (exists := bool(await self.records.stream.last(self.records.root + key))) != listed:
+            listed = exists
+            if not await self.change(mailbox, partial(_with_part, kind, exists)):
+                return await self.records.delete(key)  # The account was removed meanwhile.
+        return await self.records.spread()
 
     def _redemption_key(self, invitation: str) -> str:
         return f"invitation.{self._keys.digest(b'invitation', invitation.encode())}"
@@ -317,6 +342,12 @@ class Registry:
 
     async def is_redeemed(self, invitation: str) -> bool:
         return (await self.records.read(self._redemption_key(invitation), _Redemption))[0] is not None
+
+
+def _with_part(kind: str, exists: bool, account: AccountRecord) -> AccountRecord:
+    if exists == (kind in account.parts):
+        return account
+    return replace(account, parts=tuple({*account.parts} ^ {kind}))
 
 
 def part_key(mailbox: str, kind: str) -> str:

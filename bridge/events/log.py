@@ -39,7 +39,7 @@ ForwardRefusal = Literal[
 ]
 Reason = Literal["expired", "lost", "purged", "unacknowledged", ForwardRefusal]
 # What stood for the recipient's acknowledgement.
-Evidence = Literal["ack", "socket", "endpoint", "response"]
+Evidence = Literal["ack", "ping", "socket", "endpoint", "response"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 BATCH_EVENTS = 1000
 BATCH_TYPE = "application/cloudevents-batch+json"

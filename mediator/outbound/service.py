@@ -7,7 +7,6 @@ from ipaddress import ip_network
 import anyio
 
 from bridge.accounts.records import Account
-from bridge.accounts.registry import part_key
 from bridge.accounts.sightings import Sightings
 from bridge.concurrency import background
 from bridge.store import Store
@@ -19,7 +18,7 @@ from mediator.outbound.duty import Duty, stand_by
 from mediator.outbound.endpoints import Courier
 from mediator.outbound.http import open_session
 from mediator.outbound.pacing import Pacing
-from mediator.outbound.parts import DEVICE, ENDPOINT, Endpoint
+from mediator.outbound.parts import DEVICE, ENDPOINT
 from mediator.outbound.push import Pusher
 from mediator.outbound.replies import Replies
 from mediator.outbound.webhooks import dispatch_webhooks
@@ -45,15 +44,6 @@ class Outbound:
         """For every pickup request. A wallet that is collecting gets no push."""
         if DEVICE in account.parts and self._settings.push_fcm_credentials_file:
             self.wallets_collecting.add(mailbox)
-
-    async def move_endpoint(self, mailbox: str, account: Account, url: str) -> None:
-        """An account that collects its own mail goes on doing so."""
-        if ENDPOINT in account.parts:
-            moved = Endpoint(url)
-            if await self._store.records.cached(part_key(mailbox, ENDPOINT), Endpoint) != moved:
-                await self._store.registry.set_part(mailbox, ENDPOINT, Endpoint, lambda _: moved)
-                await self._store.records.spread()
-                self.agents_heard.add(mailbox)
 
     async def run(self) -> None:
         """Webhooks, posted mail and pushes. One process of each node runs it."""

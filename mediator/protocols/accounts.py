@@ -1,12 +1,17 @@
-"""All that a handler sees of the accounts. Names are in canonical form."""
+"""All that a handler sees of the accounts. Names are in canonical form.
+
+A request that a contact of its sender could have forged gets a *forgeable* view. That one opens an account for a name
+that nobody holds, adds a few names, and changes nothing else.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from bridge.accounts.keylists import Replayed, Result, Update
+from bridge.accounts.keylists import Replayed, Result, TooManyNames, Update
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import Taken, Withheld
+from bridge.accounts.seen import first_sight
 from bridge.events.journal import Refusal
 from bridge.store import Store
 from mediator.protocols import problems
@@ -26,13 +31,18 @@ class Change:
 
 
 class Account:
-    __slots__ = ("_holder", "_store", "mailbox", "record")
+    __slots__ = ("_forgeable", "_holder", "_store", "mailbox", "record")
 
-    def __init__(self, store: Store, instruments: Instruments, holder: Recipient) -> None:
+    def __init__(self, store: Store, instruments: Instruments, holder: Recipient, forgeable: bool) -> None:
         self.mailbox = Mailbox(store, instruments, holder)
         self.record = holder.account
         self._store = store
         self._holder = holder
+        self._forgeable = forgeable
+
+    def _needs_proof(self, act: str) -> None:
+        if self._forgeable:
+            raise problems.forgeable(act)
 
     async def note_request(self, spelling: str, generation: int | None) -> None:
         await self._store.registry.note_request(self._holder, spelling, generation)
@@ -42,10 +52,16 @@ class Account:
     ) -> list[Result]:
         """`fingerprint` is the same for every replay of the request, and `created` is its sender's time."""
         updates = [Update(self._store.registry.hash_name(c.name), c.spelling, c.add) for c in changes]
+        if not all(change.add for change in changes):
+            self._needs_proof("remove a name")
         try:
-            results = await self._store.keylists.update(self._holder, updates, fingerprint, created)
+            results = await self._store.keylists.update(
+                self._holder, updates, fingerprint, created, forgeable=self._forgeable
+            )
         except Replayed:
             raise problems.replayed() from None
+        except TooManyNames as error:
+            raise problems.forgeable(f"add more than {error.most} name(s) to this account") from None
         if "taken" in results:
             self._store.journal.refused("conflict", self.mailbox.id)
         return results
@@ -59,13 +75,23 @@ class Account:
         return await self._store.registry.part(self.mailbox.id, kind, shape)
 
     async def set_part(self, kind: str, shape: type[T], edit: Callable[[T | None], T | None]) -> None:
+        self._needs_proof(f"change an account's {kind}")
         await self._store.registry.set_part(self.mailbox.id, kind, shape, edit)
 
-    async def drop_part(self, kind: str) -> None:
-        await self._store.registry.drop_part(self.mailbox.id, kind)
+    async def drop_part(
+        self, kind: str, shape: type[T], only_if: Callable[[T], bool] = lambda _: True
+    ) -> None:
+        self._needs_proof(f"change an account's {kind}")
+        await self._store.registry.drop_part(self.mailbox.id, kind, shape, only_if)
+
+    async def first_sight(self, kind: str, fingerprint: bytes) -> bool:
+        """Whether no node has seen this request before. `kind` is that of the part which it would change."""
+        self._needs_proof(f"change an account's {kind}")
+        return await first_sight(self._store.records, self.mailbox.id, f"seen-{kind}", fingerprint)
 
     async def pass_to(self, name: str, spelling: str) -> None:
         """Hands the account to a name that both sides have proven."""
+        self._needs_proof("take over an account")
         store, name_hash = self._store, self._store.registry.hash_name(name)
         both = [bytes.fromhex(self._holder.name_hash), bytes.fromhex(name_hash)]
         await store.keylists.reserve(self.mailbox.id, (), former=both)
@@ -77,19 +103,23 @@ class Account:
 
 
 class Accounts:
-    def __init__(self, store: Store, instruments: Instruments) -> None:
+    def __init__(self, store: Store, instruments: Instruments, *, forgeable: bool = False) -> None:
         self._store = store
+        self._forgeable = forgeable
         self._registry = store.registry
         self.connections = store.connections
         self.hash_name = store.registry.hash_name
         self._instruments = instruments
+
+    def as_forgeable(self) -> "Accounts":
+        return Accounts(self._store, self._instruments, forgeable=True)
 
     def now(self) -> float:
         """The store's time, which is the one that mail expires by."""
         return self._store.link.clock.now()
 
     def _account(self, holder: Recipient | None) -> Account | None:
-        return Account(self._store, self._instruments, holder) if holder else None
+        return Account(self._store, self._instruments, holder, self._forgeable) if holder else None
 
     async def owned_by(self, name: str) -> Account | None:
         """The account that this name signs in to. It may be blocked."""
@@ -108,8 +138,14 @@ class Accounts:
     ) -> Account | None:
         """None if the name was given up in a rotation, or belongs to a blocked account."""
         name_hash = self._registry.hash_name(name)
+        if self._forgeable and parts:
+            raise problems.forgeable(f"set an account's {next(iter(parts))}")
         try:
-            owner, loser = await self._registry.enrol(name_hash, dialect, spelling, generation, parts)
+            owner, loser = await self._registry.enrol(
+                name_hash, dialect, spelling, generation, parts, may_take=not self._forgeable
+            )
+        except Taken:
+            raise problems.forgeable("enrol a DID that another account holds") from None
         except Withheld:
             return None
         await _take_from(self._store, loser, name_hash)

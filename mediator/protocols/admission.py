@@ -55,12 +55,12 @@ async def _admitted(request: Request, codes: Sequence[str], aliases: Sequence[st
 
 
 async def update_names(
-    request: Request, changes: Sequence[Change | None], fingerprint: bytes, created: float | None = None
+    request: Request, changes: Sequence[Change | None], created: float | None = None
 ) -> list[str]:
     """The result of each change, in the words of Coordinate Mediation. None stands for one that is not valid."""
     account, valid = await request.account(), list(filter(None, changes))
     cost = sum(len(change.spelling) for change in valid) + len(changes) * _REGISTRATION_BYTES
     request.services.rates.charge(rates.REGISTERED_BYTES, request.peer.client, cost)
-    outcomes = iter(await account.update_names(valid, fingerprint, created))
+    outcomes = iter(await account.update_names(valid, request.fingerprint, created))
     results = [next(outcomes) if change else "" for change in changes]
     return [result if result in ("success", "no_change") else "client_error" for result in results]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from mediator.outbound.parts import DEVICE, Device, PushService
-from mediator.protocols import rates
+from mediator.protocols import problems, rates
 from mediator.protocols.request import Request
 
 R = TypeVar("R")
@@ -27,16 +27,23 @@ class DeviceInfo(msgspec.Struct):
 
 async def set_device(request: Request, service: PushService, info: DeviceInfo) -> None:
     """An account has one device, the last that was set. A null or empty token unregisters it."""
-    account = await request.account()
+    account, token = await request.account(), (info.device_token or "").strip()
     known = await account.part(DEVICE, Device)
-    if not (token := (info.device_token or "").strip()):
-        if known and known.service == service:
-            await account.drop_part(DEVICE)
-        return
-    device = Device(service, token, info.device_platform or ("ios" if service == "apns" else None))
-    if device != known:
+    if token:
+        wanted: Device | None = Device(
+            service, token, info.device_platform or ("ios" if service == "apns" else None)
+        )
+    else:
+        wanted = known if known and known.service != service else None
+    if wanted != known:
         request.services.rates.charge(rates.REGISTERED_BYTES, request.peer.client, len(token))
-    await account.set_part(DEVICE, Device, lambda _: device)
+    # Noted even if it changes nothing now, since it would once the device is another.
+    if not await account.first_sight(DEVICE, request.fingerprint) and wanted != known:
+        raise problems.replayed()
+    if token:
+        await account.set_part(DEVICE, Device, lambda _: wanted)
+    elif wanted != known:
+        await account.drop_part(DEVICE, Device, lambda found: found == known)
 
 
 async def device_info(request: Request, service: PushService) -> dict[str, Any]:

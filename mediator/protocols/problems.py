@@ -32,6 +32,14 @@ def unauthenticated() -> Problem:
     return Problem("unauthenticated", 403, "e.p.trust", "This message must be sent with authcrypt.")
 
 
+def forgeable(act: str) -> Problem:
+    comment = (
+        f"A request in the older form of authcrypt, without apu and apv, cannot {act}, "
+        "because a contact of its sender could have forged it."
+    )
+    return Problem("unauthenticated", 403, "e.p.trust", comment)
+
+
 def not_enrolled() -> Problem:
     return Problem(
         "not_enrolled", 403, "e.p.req.not_enroll", "This DID has no account. Send a mediate-request first."
@@ -55,7 +63,7 @@ def replayed() -> Problem:
         "replayed",
         409,
         "e.p.crypto.message.dejavu",
-        "This update has been applied before. Send a new message.",
+        "This request has been received before. Send a new message.",
     )
 
 

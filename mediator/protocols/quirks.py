@@ -19,7 +19,7 @@ def wants_reply_on_connection(opened: Opened) -> bool:
 
 def wants_routing_did_list(opened: Opened) -> bool:
     """Veramo reads `routing_did` as a list in mediation 2.0 too, where Identus needs a string."""
-    return opened.channel is not None and opened.channel.tagless
+    return opened.tagless
 
 
 def wants_binary_frames(first: Opened, dialect: str | None) -> bool:
@@ -35,7 +35,8 @@ def wants_binary_frames(first: Opened, dialect: str | None) -> bool:
 
 def wants_bare_pushes(opened: Opened) -> bool:
     """Indicio's didcomm-messaging drops a live `delivery`, and takes only the envelope itself."""
-    return opened.channel is not None and opened.channel.typ == _INDICIO_AUTHCRYPT_TYPE
+    # What is forgeable gets only what is encrypted to the wallet.
+    return opened.channel is not None and not opened.tagless and opened.channel.typ == _INDICIO_AUTHCRYPT_TYPE
 
 
 def wants_backlog_pushed(dialect: str) -> bool:

@@ -109,10 +109,12 @@ NO_REPLY = Response()
 class Request(ABC):
     """An envelope that has been opened. Each generation adds its message, its handlers and its replies."""
 
-    def __init__(self, services: Services, peer: Peer, size: int) -> None:
+    def __init__(self, services: Services, peer: Peer, size: int, fingerprint: bytes) -> None:
         self.services = services
         self.peer = peer
         self.size = size
+        # The same for every replay of the envelope.
+        self.fingerprint = fingerprint
         # The message's type as it is implemented here, or None if it is not. Metrics name its last segment.
         self.known_type: str | None = None
         # The generation of the mediator's keys that the envelope was addressed to, if it was to one of them.

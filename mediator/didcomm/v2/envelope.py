@@ -41,6 +41,10 @@ class Opened(Struct, frozen=True):
     def encrypted(self) -> bool:
         return self.identity is not None
 
+    @property
+    def tagless(self) -> bool:
+        return self.channel is not None and self.channel.tagless
+
 
 class _Layer(Struct):
     """The members of a JWE and of a JWS, so that one parse reads either."""
@@ -107,7 +111,7 @@ async def unpack(
             if identity and not decrypted.channel:
                 raise EnvelopeError(_BAD_NESTING)
             data, identity = decrypted.plaintext, decrypted.identity
-            channel, fingerprint = decrypted.channel, decrypted.tag
+            channel, fingerprint = decrypted.channel, decrypted.fingerprint
         else:
             payload, signature = content.payload or "", content.only_signature()
             data = from_base64(payload, what="The payload")

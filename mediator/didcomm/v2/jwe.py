@@ -60,7 +60,8 @@ class Channel(Struct, frozen=True):
     own_key: PrivateKey
     peer_kid: str
     peer_key: PublicKey
-    # Veramo follows an earlier draft of ECDH-1PU, which leaves the tag out of key derivation.
+    # Veramo follows an earlier draft of ECDH-1PU, which leaves the tag out of key derivation. Each recipient of
+    # such an envelope can then write to the others in the sender's name, and nothing shows that there were others.
     tagless: bool = False
     # As received. Replies always carry the standard type.
     typ: str | None = ENCRYPTED_TYPE
@@ -71,7 +72,7 @@ class Decrypted(Struct, frozen=True):
     plaintext: bytes
     identity: Identity
     channel: Channel | None
-    tag: bytes
+    fingerprint: bytes
 
 
 _HEADER = msgspec.json.Decoder(Header)
@@ -153,7 +154,9 @@ async def decrypt(jwe: Jwe, secrets: Secrets, resolver: Resolver, allow_tagless:
         plaintext = cipher.decrypt(content_key, iv, aad.encode(), ciphertext + tag)
     except (InvalidUnwrap, *DECRYPTION_FAILURES):
         raise EnvelopeError("The envelope could not be decrypted.", BAD_CRYPTO) from None
-    return Decrypted(plaintext, identity, channel, tag)
+    # All that is forged from one envelope has that envelope's content key, and so counts as a replay.
+    fingerprint = sha256(content_key).digest() if channel and channel.tagless else tag
+    return Decrypted(plaintext, identity, channel, fingerprint)
 
 
 def _cipher(enc: str | None) -> ContentCipher:
@@ -179,7 +182,7 @@ def _check_authcrypt_form(header: Header, recipients: int, tagless: bool, allow_
     elif not allow_tagless:
         raise EnvelopeError("The older form of authcrypt, without apu and apv, is not accepted.", BAD_CRYPTO)
     elif recipients != 1:
-        # Without the tag, any recipient could forge the sender's messages to the others.
+        # It would hand the other recipients the means to forge this sender's requests.
         raise EnvelopeError("The older form of authcrypt is accepted with one recipient only.", BAD_CRYPTO)
 
 

@@ -109,7 +109,7 @@ async def _socket_takes(
     while not await is_taken():
         if anyio.current_time() > deadline:
             with request.services.faults.reported("unmarking an account as implicit"):
-                await account.drop_part(IMPLICIT)
+                await account.drop_part(IMPLICIT, _Mark)
             return False
         await anyio.sleep(_LOOK_SECONDS)
     return True

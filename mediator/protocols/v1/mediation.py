@@ -83,9 +83,7 @@ async def keylist_update(request: V1Request) -> Outgoing:
     generations = request.services.identities.keys.generations.values()
     ours = {shared_key(generation).public.did for generation in generations}
     changes = [_change(update, ours) for update in asked]
-    results = await admission.update_names(
-        request, changes, request.opened.fingerprint, request.message.created_at
-    )
+    results = await admission.update_names(request, changes, request.message.created_at)
     updated = [
         {"recipient_key": update.recipient_key, "action": update.action, "result": result}
         for update, result in zip(asked, results, strict=True)

@@ -66,7 +66,7 @@ class V1Request(Request):
     def __init__(
         self, services: Services, peer: Peer, size: int, opened: Opened, addressed: Addressed
     ) -> None:
-        super().__init__(services, peer, size)
+        super().__init__(services, peer, size, opened.fingerprint)
         self.opened = opened
         self.addressed = addressed
         self.key_generation = addressed.generation

@@ -1,6 +1,7 @@
 """DIDComm v2: opening its envelopes, and finding each message's handler."""
 
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from bridge.errors import StoreError
@@ -76,6 +77,7 @@ async def _choose_frames(socket: Socket, first: V2Request) -> None:
 class V2:
     def __init__(self, services: Services) -> None:
         self._services = services
+        self._for_tagless = replace(services, accounts=services.accounts.as_forgeable())
 
     def recognises(self, envelope: bytes) -> bool:
         """Asked last, so that what is no envelope at all gets a v2 problem report."""
@@ -88,6 +90,8 @@ class V2:
         opened = await unpack(envelope, services.identities, services.resolver, allow_tagless=tagless)
         if opened.identity is None:
             raise problems.malformed("Messages to the mediator must be encrypted.", BAD_CRYPTO)
+        if opened.tagless:
+            services = self._for_tagless
         request = V2Request(services, peer, len(envelope), opened, opened.identity)
         request.key_generation = services.identities.generation_of(opened.identity)
         if known_type := _known_type(opened.message):

@@ -80,9 +80,7 @@ async def update(version: Version, request: V2Request) -> Message:
     if not all(item.recipient_did is not None or item.recipient_key is not None for item in asked):
         raise problems.malformed("An update lacks the field `recipient_did`.")
     changes = [_change(request, item) for item in asked]
-    results = await admission.update_names(
-        request, changes, request.opened.fingerprint, request.message.created_at
-    )
+    results = await admission.update_names(request, changes, request.message.created_at)
     updated = [
         {"recipient_did": item.did, "action": item.action, "result": result}
         for item, result in zip(asked, results, strict=True)

@@ -10,7 +10,7 @@ from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.didcomm.v2.message import ENCRYPTED_TYPE, Message
 from mediator.didcomm.v2.routes import Route, find_route, wrap
 from mediator.outbound.agents import endpoint_among
-from mediator.outbound.parts import ENDPOINT
+from mediator.outbound.parts import ENDPOINT, Endpoint
 from mediator.protocols.accounts import Account
 from mediator.protocols.request import Request, Services
 
@@ -44,10 +44,11 @@ async def follow_endpoint(request: Request, account: Account) -> None:
     """An account that gets its mail by POST gets it where its DID now says, or else collects it from now on."""
     if ENDPOINT not in account.record.parts:
         return
-    if url := await endpoint_for_mail(request):
-        await request.services.outbound.move_endpoint(account.mailbox.id, account.record, url)
-    else:
-        await account.drop_part(ENDPOINT)
+    known = await account.part(ENDPOINT, Endpoint)
+    if not (url := await endpoint_for_mail(request)):
+        await account.drop_part(ENDPOINT, Endpoint, lambda found: found == known)
+    elif known != Endpoint(url):
+        await account.set_part(ENDPOINT, Endpoint, lambda _: Endpoint(url))
 
 
 async def post_reply(request: Request, reply: Message, envelope: bytes) -> None:

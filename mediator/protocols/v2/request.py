@@ -34,7 +34,7 @@ class V2Request(Request):
     def __init__(
         self, services: Services, peer: Peer, size: int, opened: Opened, addressed: Identity
     ) -> None:
-        super().__init__(services, peer, size)
+        super().__init__(services, peer, size, opened.fingerprint)
         self.opened = opened
         self.message = opened.message
         self.addressed = addressed

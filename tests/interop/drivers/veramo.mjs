@@ -89,6 +89,12 @@ class Veramo {
     await this.#post(message, anonymous ? "anoncrypt" : "authcrypt");
   }
 
+  /** The envelope that `send` would hand to the recipient. */
+  async pack({ to, content }) {
+    const message = { id: randomUUID(), type: BASIC_MESSAGE, from: this.did, to: [to], body: { content } };
+    return (await this.agent.packDIDCommMessage({ message, packing: "authcrypt" })).message;
+  }
+
   async pickup() {
     this.delivery = await this.#post(didcomm.createV3DeliveryRequestMessage(this.account, this.mediator));
   }
