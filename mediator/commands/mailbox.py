@@ -2,6 +2,7 @@
 
 import re
 import sys
+from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
@@ -199,7 +200,7 @@ def set_limits(
 @mailbox.command()
 def unheard(
     days: Annotated[float, typer.Option(min=1, max=3650, help="For at least this long.")],
-    removing: Annotated[bool, typer.Option("--remove", help="Remove them all, after this preview.")] = False,
+    removing: Annotated[bool, typer.Option("--remove", help="List them all, and remove those.")] = False,
     yes: Yes = False,
     limit: Rows = 50,
     cursor: Cursor = None,
@@ -209,35 +210,41 @@ def unheard(
     if removing and cursor:
         raise SetupError("--remove takes all such accounts, and so goes without --cursor.")
     remote = Remote()
-    preview = remote.get("/unheard", shapes.Unheard, days=days, limit=limit, cursor=cursor)
-    if not as_json:
-        _print_unheard(remote, preview)
     if removing:
-        confirm(
-            f"{actions.UNHEARD_CONSEQUENCES}\nRemove {actions.unheard(preview)}?", yes or not preview.accounts
-        )
-        result = _remove_unheard(remote, days, preview)
+        result = _remove_unheard(remote, days, yes=yes, as_json=as_json)
         report(result, actions.unheard_removed(result), as_json)
-    elif as_json:
+        return
+    preview = remote.get("/unheard", shapes.Unheard, days=days, limit=limit, cursor=cursor)
+    if as_json:
         print_json(preview)
-
-
-def _print_unheard(remote: Remote, preview: shapes.Unheard) -> None:
-    if preview.mailboxes:
-        rows = ((m.id, f"{m.depth:,}", size(m.bytes), advice.heard(m, remote.now)) for m in preview.mailboxes)
-        print_table(("mailbox", "waiting>", "size>", "last heard"), rows)
+        return
+    _print_unheard(remote, preview.mailboxes)
     if preview.accounts is not None:
         print(f"Not heard from: {actions.unheard(preview)}.", flush=True)
     if preview.next:
         print(f"To see more, add --cursor {preview.next}", file=sys.stderr)
 
 
-def _remove_unheard(remote: Remote, days: float, preview: shapes.Unheard) -> shapes.UnheardRemoved:
-    agreed = {"days": days, "as_of": preview.as_of.isoformat()}
-    done = remote.call("DELETE", "/unheard", shapes.UnheardRemoved, accounts=preview.accounts, **agreed)
-    while done.next:
-        print(f"Removed {done.removed:,} of {preview.accounts:,}.", file=sys.stderr)
-        done += remote.call(
-            "DELETE", "/unheard", shapes.UnheardRemoved, accounts=done.left, cursor=done.next, **agreed
-        )
+def _print_unheard(remote: Remote, listed: list[q.Mailbox]) -> None:
+    if listed:
+        rows = ((m.id, f"{m.depth:,}", size(m.bytes), advice.heard(m, remote.now)) for m in listed)
+        print_table(("mailbox", "waiting>", "size>", "last heard"), rows)
+        sys.stdout.flush()
+
+
+def _remove_unheard(remote: Remote, days: float, *, yes: bool, as_json: bool) -> shapes.UnheardRemoved:
+    pages = [remote.get("/unheard", shapes.Unheard, days=days, limit=q.PAGE_MAX)]
+    asked = {"days": days, "limit": q.PAGE_MAX, "as_of": pages[0].as_of.isoformat()}
+    while cursor := pages[-1].next:
+        pages.append(remote.get("/unheard", shapes.Unheard, cursor=cursor, **asked))
+    listed = [row for page in pages for row in page.mailboxes]
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        _print_unheard(remote, listed)
+    confirm(f"{actions.UNHEARD_CONSEQUENCES}\nRemove {actions.unheard_rows(listed)}?", yes or not listed)
+    done = shapes.UnheardRemoved(0, 0, 0)
+    for page in pages:
+        shown = shapes.UnheardRemoval(days, {row.id: row.newest for row in page.mailboxes})
+        done += remote.call("POST", "/unheard/remove", shapes.UnheardRemoved, shown)
+        if page.next:
+            print(f"Removed {done.removed:,} of {len(listed):,}.", file=sys.stderr)
     return done

@@ -63,7 +63,7 @@ ENDPOINTS = (
     Endpoint("POST", "/mailboxes/{mailbox}/limits", accounts.set_limits),
     Endpoint("POST", "/lookup", accounts.lookup),
     Endpoint("GET", "/unheard", unheard.unheard),
-    Endpoint("DELETE", "/unheard", unheard.remove_unheard),
+    Endpoint("POST", "/unheard/remove", unheard.remove_unheard),
     Endpoint("GET", "/messages/{message}", figures.timeline),
     Endpoint("GET", "/events", figures.events),
     Endpoint("GET", "/webhooks", webhooks.webhooks),

@@ -45,7 +45,7 @@ def _explained(error: msgspec.ValidationError, shape: type) -> HTTPException:
     fields = {field.name: field.type for field in described.fields}
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", str(error), re.DOTALL):
         return HTTPException(400, f"There is no “{unknown[1][:40]}” here, only {', '.join(fields)}.")
-    if named := re.search(r"(?:required field `|at `\$\.)(\w+)[^`]*`$", str(error)):
+    if named := re.search(r"(?:required field `|(?:at|in) `\$\.)(\w+)[^`]*`$", str(error)):
         return HTTPException(400, f"The value of “{named[1]}” must be {_expected(fields[named[1]])}.")
     # A rule between fields raises an error in our own words.
     return HTTPException(400, f"{error.__cause__}." if error.__cause__ else "The body must be a JSON object.")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from bridge.events.bookkeeper.questions import (
+    PAGE_MAX,
     Bookmark,
     Limit,
     Mailbox,
@@ -164,34 +165,32 @@ class UnheardQuestion(Question, frozen=True):
 class Unheard(MailboxPage):
     """The totals come with the first page only, and are those of the first 10,000 accounts."""
 
-    as_of: Annotated[datetime, Meta(description="Pass it on, for further pages and for removal.")]
+    as_of: Annotated[datetime, Meta(description="Pass it on for further pages.")]
     accounts: int | None
     depth: int | None
 
 
-class UnheardRemovalQuestion(Question, frozen=True):
-    """What the preview was asked, and what it answered."""
+class UnheardRemoval(Struct, forbid_unknown_fields=True):
+    """What the preview was asked, and the rows that it showed."""
 
     days: Days
-    as_of: Moment
-    accounts: Annotated[int, Meta(ge=0, le=2**53)]
-    cursor: Bookmark | None = None
+    mailboxes: Annotated[
+        dict[MailboxId, MessageId | None],
+        Meta(
+            max_length=PAGE_MAX,
+            description=f"An object that gives the `newest` of up to {PAGE_MAX} mailboxes, each under its `id`.",
+        ),
+    ]
 
 
 class UnheardRemoved(Struct):
     removed: int
     purged: int
-    kept: Annotated[int, Meta(description="Accounts that were heard from, or sent mail, after the preview.")]
-    next: Annotated[str | None, Meta(description="Repeat the request with this `cursor`, until it is null.")]
-    left: Annotated[int, Meta(description="Pass it as `accounts` with that cursor.")]
+    kept: Annotated[int, Meta(description="Accounts that are no longer as the preview showed them.")]
 
     def __add__(self, later: "UnheardRemoved") -> "UnheardRemoved":
         return UnheardRemoved(
-            self.removed + later.removed,
-            self.purged + later.purged,
-            self.kept + later.kept,
-            later.next,
-            later.left,
+            self.removed + later.removed, self.purged + later.purged, self.kept + later.kept
         )
 
 

@@ -172,7 +172,7 @@ def test_everything_runs_under_the_least_permissions(site, start_nodes, receiver
         operate("GET", path, mailbox=mailbox)
     operate("GET", "/messages/{message}", message=pushed[0].id)
     assert operate("POST", "/mailboxes/{mailbox}/purge", mailbox=mailbox)["purged"] == 3
-    operate("DELETE", "/unheard?days=1&accounts=0&as_of=2026-01-01T00:00:00Z")
+    operate("POST", "/unheard/remove", {"days": 1, "mailboxes": {mailbox: None}})
     operate("POST", "/invitations")
     operate("POST", "/tokens", {"name": "brief", "scopes": ["read"]})
     operate("DELETE", "/tokens/{name}", name="brief")

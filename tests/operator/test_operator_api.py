@@ -61,7 +61,7 @@ def test_the_document_describes_every_route_and_its_real_answers(operator):
     message = operator.get(f"/mailboxes/{mailbox}/messages")["messages"][0]["id"]
     agent.request(FCM + "set-device-info", {"device_token": "the-device", "device_platform": "android"})
     bodies = {"/lookup": {"did": agent.did}, "/tokens": {"name": "documented", "scopes": ["read"]}}
-    queries = {"get": {"days": 30}, "delete": {"days": 30, "as_of": "2026-01-01T00:00:00Z", "accounts": 0}}
+    bodies["/unheard/remove"] = {"days": 30, "mailboxes": {mailbox: None}}
     # Reading comes first, and removal last.
     for method, path in sorted(described, key=lambda route: ("get", "post", "delete").index(route[0])):
         operation = document["paths"][path][method]
@@ -69,7 +69,7 @@ def test_the_document_describes_every_route_and_its_real_answers(operator):
             mailbox=mailbox, message=message, position=position, name="documented"
         )
         body = bodies.get(target, {}) if "requestBody" in operation else None
-        reply = operator.call(method.upper(), target, body, **queries[method] if target == "/unheard" else {})
+        reply = operator.call(method.upper(), target, body, **{"days": 30} if target == "/unheard" else {})
         assert reply.status == 200, (path, reply.text)
         schema = operation["responses"]["200"]["content"][reply.headers["Content-Type"]]["schema"]
         Draft202012Validator(schema | {"components": document["components"]}).validate(reply.json)
@@ -272,12 +272,13 @@ def test_accounts_not_heard_from_are_previewed_and_then_removed(operator):
     assert listed == [boxes["gone"], boxes["returns"], boxes["written to"]]
     assert (preview["accounts"], preview["depth"]) == (3, 3)
 
-    agreed = {"days": 30, "as_of": preview["as_of"]}
-    assert operator.call("DELETE", "/unheard", **agreed, accounts=2).status == 409
+    shown = {row["id"]: row["newest"] for row in preview["mailboxes"] + rest["mailboxes"]}
     agents["returns"].count()
     agents["written to"].receive_mail("new")
-    removed = operator.call("DELETE", "/unheard", **agreed, accounts=3).json
-    assert removed == {"removed": 1, "purged": 1, "kept": 2, "next": None, "left": 0}
+    # Naming an account that no preview would list does not remove it either.
+    shown |= {boxes[name]: operator.get(f"/mailboxes/{boxes[name]}")["newest"] for name in list(ages)[3:]}
+    removed = operator.call("POST", "/unheard/remove", {"days": 30, "mailboxes": shown}).json
+    assert removed == {"removed": 1, "purged": 1, "kept": 5}
     assert [name for name, agent in agents.items() if operator.lookup(agent.did).status == 404] == ["gone"]
 
 
@@ -289,7 +290,8 @@ def test_accounts_not_heard_from_are_previewed_and_then_removed(operator):
         ("GET", "/mailboxes", {"sort": "id; --"}, 400, "sort"),
         ("GET", "/mailboxes", {"sort": "age", "state": "live"}, 200, "mailboxes"),
         ("GET", "/unheard", {}, 400, "days"),
-        ("DELETE", "/unheard", {"days": 30}, 400, "as_of"),
+        ("DELETE", "/unheard", {"days": 30}, 405, "Not Allowed"),
+        ("POST", "/unheard/remove", {}, 400, "days"),
         ("POST", f"/mailboxes/{NOBODY}/limits", {}, 404, "no such mailbox"),
         ("GET", f"/mailboxes/{NOBODY}/device", {}, 404, "no device"),
         ("DELETE", "/tokens/nobody", {}, 404, "No token"),
@@ -315,6 +317,9 @@ def test_bad_requests_name_their_cause(operator, method, path, query, status, ca
 
 
 def test_bad_bodies(operator):
+    for shown in ([NOBODY], {"*": None}, {NOBODY: "x"}, {f"{number:016x}": None for number in range(501)}):
+        refusal = operator.call("POST", "/unheard/remove", {"days": 30, "mailboxes": shown})
+        assert (refusal.status, "up to 500 mailboxes" in refusal.text) == (400, True), refusal.text
     for body in (b"", b"[]", b'{"did": "\xff"}', b'{"did": "alice"}', b" " * BODY_MAX_BYTES):
         assert operator.call("POST", "/lookup", body).status == 400
     assert operator.call("POST", "/lookup", b" " * (BODY_MAX_BYTES + 1)).status == 413

@@ -94,7 +94,7 @@ def test_unheard_accounts_are_removed_only_after_a_yes(operator):
 
     async def abandon_more_than_one_request_removes():
         async with operator.registry() as (records, _):
-            for number in range(1, 205):
+            for number in range(1, 505):
                 await records.write(
                     f"account.{number:016x}",
                     AccountRecord(f"{number:032x}", heard=time.time() - 380 * 86_400),
@@ -102,12 +102,13 @@ def test_unheard_accounts_are_removed_only_after_a_yes(operator):
                 )
 
     asyncio.run(abandon_more_than_one_request_removes())
-    operator.mailbox_when(f"{204:016x}", depth=0)
+    operator.mailbox_when(f"{504:016x}", depth=0)
     refused = operator.node.run("mailbox", "unheard", "--days", "365", "--remove")
-    assert mailbox in refused.stdout and "Remove 205 accounts, holding 2 messages?" in refused.stderr
+    assert mailbox in refused.stdout and "Remove 505 accounts, holding 2 messages?" in refused.stderr
+    assert len(refused.stdout.splitlines()) == 1 + 505
     assert (refused.returncode, operator.lookup(agent.did).status) == (1, 200)
     said = output(operator, "mailbox", "unheard", "--days", "365", "--remove", stdin="y\n")
-    assert said.endswith("Removed 205 accounts, and purged 2 messages.\n")
+    assert said.endswith("Removed 505 accounts, and purged 2 messages.\n")
     assert operator.lookup(agent.did).status == 404
 
 

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 
 from bridge.events.bookkeeper import questions as q
@@ -62,10 +61,9 @@ async def _set_limits(call: Call, given: Given) -> Outcome:
 
 
 async def _remove_unheard(call: Call, given: Given) -> Outcome:
-    question = picked(given, shapes.UnheardRemovalQuestion)
-    done = await unheard.remove_unheard(call, question)
-    while done.next:
-        done += await unheard.remove_unheard(call, replace(question, cursor=done.next, accounts=done.left))
+    rows = (row.partition("-") for row in given.get("shown", "").split())
+    shown = {"days": given.get("days"), "mailboxes": {mailbox: newest or None for mailbox, _, newest in rows}}
+    done = await unheard.remove_unheard(call, converted(shown, shapes.UnheardRemoval))
     return Outcome("/mailboxes/unheard", actions.unheard_removed(done))
 
 

@@ -91,9 +91,8 @@ async def _confirm(call: Call, given: Given) -> Page:
 
 
 async def _unheard(call: Call, given: Given) -> Page:
-    # After a refused removal the preview is made anew.
-    fresh = {name: value for name, value in given.items() if name != "as_of" or "cursor" in given}
-    question = picked({"days": _UNHEARD_DAYS} | fresh, shapes.UnheardQuestion)
+    # A removal takes one page, so the pages are as long as they can be.
+    question = picked({"days": _UNHEARD_DAYS, "limit": q.PAGE_MAX} | given, shapes.UnheardQuestion)
     return Page("unheard", question=question, page=await unheard.unheard(call, question))
 
 

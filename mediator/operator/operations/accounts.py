@@ -1,7 +1,6 @@
 """One account: finding it, looking at it, and acting on it."""
 
 from collections.abc import Callable
-from functools import partial
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -9,7 +8,7 @@ from starlette.exceptions import HTTPException
 from bridge.accounts.records import Account
 from bridge.events.bookkeeper import questions as q
 from bridge.events.bookkeeper.series import moment
-from bridge.mail.record import Entry, sequence_of
+from bridge.mail.record import Entry, issued_for, sequence_of
 from mediator.config.sizes import size
 from mediator.didcomm.dids import canonical
 from mediator.didcomm.errors import EnvelopeError
@@ -94,8 +93,14 @@ async def _must_exist(call: Call, mailbox: str) -> None:
         raise HTTPException(404, NO_MAILBOX)
 
 
-def _was_shown(question: shapes.DeletionQuestion, entry: Entry) -> bool:
-    return question.through is None or entry.seq <= sequence_of(question.through)
+def shown_mail(call: Call, mailbox: str, through: str | None) -> Callable[[Entry], bool]:
+    """Tells whether a message was waiting when `through` was the mailbox's newest. None stands for all mail."""
+    if through is None:
+        return lambda _: True
+    # Only the id's sequence is compared, and that of another mailbox's message may be anything.
+    if through != shapes.NO_MESSAGE and not issued_for(call.store.keys, mailbox, through):
+        raise HTTPException(400, f"{mailbox}: {through} is not the id of a message of this mailbox.")
+    return lambda entry: entry.seq <= sequence_of(through)
 
 
 @needs("administer")
@@ -103,7 +108,7 @@ async def purge(call: Call, question: shapes.DeletionQuestion) -> shapes.Purged:
     """Deletes waiting mail, and keeps the account. Mail that is newer than `through` is kept."""
     await _must_exist(call, question.mailbox)
     entries = await call.store.mailboxes.listing(question.mailbox)
-    shown = [entry for entry in entries if _was_shown(question, entry)]
+    shown = list(filter(shown_mail(call, question.mailbox, question.through), entries))
     purged = await call.store.pickup.purge(question.mailbox, shown)
     await call.record("purge", question.mailbox, count=purged)
     await call.catch_up()
@@ -114,7 +119,8 @@ async def purge(call: Call, question: shapes.DeletionQuestion) -> shapes.Purged:
 async def remove(call: Call, question: shapes.DeletionQuestion) -> shapes.Purged:
     """Closes the account, frees its names and purges its mail. Refused if mail is newer than `through`."""
     await _must_exist(call, question.mailbox)
-    if (purged := await remove_as_shown(call, question.mailbox, partial(_was_shown, question))) is None:
+    was_shown = shown_mail(call, question.mailbox, question.through)
+    if (purged := await remove_as_shown(call, question.mailbox, was_shown)) is None:
         raise HTTPException(
             409, "More mail has arrived since you looked, so nothing was removed. A block stops it."
         )

@@ -2,67 +2,59 @@
 
 from datetime import UTC, datetime
 
-from starlette.exceptions import HTTPException
+from msgspec.structs import replace
 
-from bridge.accounts.registry import HEARD_SECONDS
+from bridge.accounts.registry import HEARD_SECONDS, Account
 from bridge.concurrency import each
 from bridge.events.bookkeeper import questions as q
 from mediator.config.settings import DAY
 from mediator.operator import shapes
-from mediator.operator.operations.accounts import remove_as_shown
+from mediator.operator.operations.accounts import remove_as_shown, shown_mail
 from mediator.operator.operations.call import Call, needs
 
-_PER_REQUEST = 200
 _AT_ONCE = 50
 
 
-def _moment(call: Call, as_of: datetime | None) -> float:
-    now = call.store.link.clock.now()
-    return min(now, as_of.timestamp()) if as_of else now
-
-
-def _question(call: Call, days: float, as_of: float, cursor: str | None, limit: int) -> q.HeardBeforeQuestion:
+def _question(call: Call, days: float, as_of: float) -> q.HeardBeforeQuestion:
     since = as_of - days * DAY
     # An account's last request may have come up to HEARD_SECONDS after the one that was noted.
-    return q.HeardBeforeQuestion(
-        max(0.0, since - HEARD_SECONDS), call.store.upgraded_at < since, cursor, limit
-    )
+    return q.HeardBeforeQuestion(max(0.0, since - HEARD_SECONDS), call.store.upgraded_at < since)
 
 
 @needs("read")
 async def unheard(call: Call, question: shapes.UnheardQuestion) -> shapes.Unheard:
     """Accounts that were certainly not heard from for so many days, the longest first. None is live or blocked."""
-    as_of = _moment(call, question.as_of)
-    page = await call.ask(
-        _question(call, question.days, as_of, question.cursor, question.limit), q.HeardBefore
-    )
+    now = call.store.link.clock.now()
+    as_of = min(now, question.as_of.timestamp()) if question.as_of else now
+    asked = replace(_question(call, question.days, as_of), cursor=question.cursor, limit=question.limit)
+    page = await call.ask(asked, q.HeardBefore)
     return shapes.Unheard(
         page.mailboxes, page.next, datetime.fromtimestamp(as_of, UTC), page.accounts, page.depth
     )
 
 
 @needs("administer")
-async def remove_unheard(call: Call, question: shapes.UnheardRemovalQuestion) -> shapes.UnheardRemoved:
-    """Removes a page of the accounts that a preview listed, except any that was heard from or sent mail since."""
-    store, as_of = call.store, _moment(call, question.as_of)
-    asked = _question(
-        call, question.days, as_of, question.cursor, max(1, min(question.accounts, _PER_REQUEST))
-    )
-    page = await call.ask(asked, q.HeardBefore)
-    if (page.accounts or 0) > question.accounts:
-        raise HTTPException(409, "There are more such accounts than the preview showed, so none was removed.")
+async def remove_unheard(call: Call, shown: shapes.UnheardRemoval) -> shapes.UnheardRemoved:
+    """Removes the named accounts, except any that is heard from, live or blocked, or holds newer mail."""
+    store = call.store
+    asked = _question(call, shown.days, store.link.clock.now())
+    mail_shown = {
+        mailbox: shown_mail(call, mailbox, newest or shapes.NO_MESSAGE)
+        for mailbox, newest in shown.mailboxes.items()
+    }
+
+    def is_unheard(account: Account) -> bool:
+        return not account.blocked and (account.heard <= asked.time if account.heard else asked.never_too)
 
     async def remove(mailbox: str) -> int | None:
         """How many messages went with it, or None if it stays."""
+        listed = await store.bookkeeper.questions.ask(q.MailboxQuestion(mailbox), q.Mailbox)
         account = await store.registry.account(mailbox, fresh=True)
-        if not account or account.blocked or account.heard > asked.time:
+        if not (listed and account and is_unheard(account)) or "live" in listed.states:
             return None
-        return await remove_as_shown(call, mailbox, lambda entry: entry.accepted <= as_of)
+        return await remove_as_shown(call, mailbox, mail_shown[mailbox])
 
-    results = await each(remove, [mailbox.id for mailbox in page.mailboxes[: question.accounts]], _AT_ONCE)
+    results = await each(remove, list(shown.mailboxes), _AT_ONCE)
     await call.catch_up()
     purged = [count for count in results if count is not None]
-    # Those that were heard from have left the list, and so count as kept.
-    listed = question.accounts if page.accounts is None else page.accounts
-    kept, left = results.count(None) + question.accounts - listed, listed - len(results)
-    return shapes.UnheardRemoved(len(purged), sum(purged), kept, page.next if left else None, left)
+    return shapes.UnheardRemoved(len(purged), sum(purged), results.count(None))

@@ -1,12 +1,13 @@
 """What an action will do, and what it has done."""
 
-from bridge.events.bookkeeper.questions import COUNT_MAX
+from bridge.events.bookkeeper.questions import COUNT_MAX, Mailbox
 from mediator.operator import shapes
 from mediator.operator.wording.advice import limits
 from mediator.operator.wording.units import counted
 
 UNHEARD_CONSEQUENCES = (
-    "Their mail is deleted for good. One that is heard from, or sent mail, after this preview is kept."
+    "Only the accounts in this list are removed, and their mail is deleted for good. "
+    "One that is heard from, blocked or sent mail meanwhile is kept."
 )
 INVITATION_NOT_NEEDED = (
     "REGISTRATION is not set to invitation, so an invitation makes no difference to who can enrol."
@@ -47,6 +48,10 @@ def unheard(preview: shapes.Unheard) -> str:
     accounts = counted(preview.accounts or 0, "account")
     first = "the first " if preview.accounts == COUNT_MAX else ""
     return f"{first}{accounts}, holding {counted(preview.depth or 0, 'message')}"
+
+
+def unheard_rows(rows: list[Mailbox]) -> str:
+    return f"{counted(len(rows), 'account')}, holding {counted(sum(row.depth for row in rows), 'message')}"
 
 
 def unheard_removed(result: shapes.UnheardRemoved) -> str:
