@@ -1,13 +1,13 @@
 """The parts of the store, wired together."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
 from bridge.accounts.cache import RegistryCache
 from bridge.accounts.connections import Connections
 from bridge.accounts.keylists import Keylists
-from bridge.accounts.registry import AliasOf, Registry, part_key
+from bridge.accounts.registry import Account, AliasOf, Registry, part_key
 from bridge.concurrency import background, each
 from bridge.errors import StoreError
 from bridge.events.bookkeeper.election import Bookkeeper
@@ -18,6 +18,7 @@ from bridge.limits import Limits
 from bridge.link.connection import Link
 from bridge.link.timekeeping import keep_time
 from bridge.mail.mailboxes import Mailboxes
+from bridge.mail.record import Entry
 from bridge.mail.service import MailService
 from bridge.records import StoreKeys
 
@@ -45,7 +46,7 @@ class Store:
         self.records = RegistryCache(link, keys)
         self.registry = Registry(self.records, keys, alias_of)
         self.keylists = Keylists(self.records, self.registry, limits)
-        self.connections = Connections(self.records, keys)
+        self.connections = Connections(self.records, self.registry, keys)
         self.mail = MailService(self.mailboxes, self.journal, self.records, self.registry, limits)
         self.intake, self.pickup, self.live = self.mail.intake, self.mail.pickup, self.mail.live
         self.bookkeeper = Bookkeeper(
@@ -69,16 +70,40 @@ class Store:
             return "the store cannot be reached"
         return None if self.mail.writes.work else "the store takes no writes"
 
-    async def remove_account(self, mailbox: str) -> int:
+    async def close_as_shown(
+        self,
+        mailbox: str,
+        was_shown: Callable[[Entry], bool],
+        only_if: Callable[[Account], bool] = lambda _: True,
+    ) -> bool:
+        """The first step of a removal. Returns false, with no effect on anyone, if the mailbox holds other mail."""
+
+        async def holds_only_that() -> bool:
+            return all(map(was_shown, await self.mailboxes.listing(mailbox)))
+
+        if not await holds_only_that():
+            return False
+        # Until every node knows of the notice, mail can arrive without clearing it. Hence the second look.
+        notice = await self.registry.give_notice(mailbox)
+        if await holds_only_that():
+            account = await self.registry.close(mailbox, lambda a: a.notice == notice and only_if(a))
+            if account is None or account.removed:
+                return True
+        await self.registry.withdraw_notice(mailbox)
+        return False
+
+    async def remove_account(self, mailbox: str, was_shown: Callable[[Entry], bool] = lambda _: True) -> int:
         """Closes an account and purges its mail. Returns how many messages that was. It may be repeated."""
-        # The account goes last and is blocked until then, so that a removal that was cut short can be seen.
-        await self.registry.set_blocked(mailbox, True)
-        account = await self.registry.account(mailbox, fresh=True)
+        account = await self.registry.close(mailbox)
+        await self.records.spread()
         await self._erase_records(mailbox, account.owner if account else None)
-        await self.registry.close(mailbox)
+        purged = await self.pickup.purge(
+            mailbox, list(filter(was_shown, await self.mailboxes.listing(mailbox)))
+        )
         # Again, for what a request that was already under way has written.
-        await self._erase_records(mailbox, None)
-        return await self.pickup.purge(mailbox)
+        await self._erase_records(mailbox, account.owner if account else None)
+        await self.registry.finish_removal(mailbox)
+        return purged
 
     async def _erase_records(self, mailbox: str, owner: str | None) -> None:
         await self.connections.erase(mailbox)

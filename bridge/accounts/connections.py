@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from bridge.accounts.cache import RegistryCache
-from bridge.accounts.registry import part_key
+from bridge.accounts.registry import Registry, part_key
 from bridge.errors import Unreadable
 from bridge.link.streams import Stream
 from bridge.records import StoreKeys, Unknown
@@ -43,8 +43,9 @@ class _KeysOfAccount(msgspec.Struct, frozen=True):
 
 
 class Connections:
-    def __init__(self, records: RegistryCache, keys: StoreKeys) -> None:
+    def __init__(self, records: RegistryCache, registry: Registry, keys: StoreKeys) -> None:
         self._records = records
+        self._registry = registry
         self._keys = keys
         self._names = records.link.names
         self._handshakes = Stream(records.link, self._names.stream("HANDSHAKES"))
@@ -77,21 +78,27 @@ class Connections:
     async def keep(self, key: bytes, connection: Connection, mailbox: str | None) -> None:
         """Stores the key for good, or for as long as the account of `mailbox` lasts. It may be repeated."""
         key_hash = self._hash(key)
-
-        def listed(known: _KeysOfAccount | None) -> _KeysOfAccount:
-            known = known or _KeysOfAccount()
-            return replace(known, hashes=tuple(sorted({*known.hashes, key_hash})))
-
         if mailbox:
-            await self._records.change(part_key(mailbox, _PART), _KeysOfAccount, listed)
+            await self._list(key_hash, mailbox)
         await self._records.change(
             f"key.{key_hash}", Connection, lambda _: replace(connection, invitation_id="")
         )
         if stored := await self._handshakes.last(self._subject(key)):
             await self._handshakes.delete(stored.seq)
 
+    async def _list(self, key_hash: str, mailbox: str) -> None:
+        def listed(known: _KeysOfAccount | None) -> _KeysOfAccount:
+            known = known or _KeysOfAccount()
+            return replace(known, hashes=tuple(sorted({*known.hashes, key_hash})))
+
+        await self._records.change(part_key(mailbox, _PART), _KeysOfAccount, listed)
+
     async def erase(self, mailbox: str) -> None:
-        """Deletes the keys of an account that is being removed."""
+        """Deletes the keys of a closed account. If its wallet has enrolled again, they pass to the new account."""
         known, _ = await self._records.read(part_key(mailbox, _PART), _KeysOfAccount)
         for key_hash in known.hashes if known else ():
-            await self._records.delete(f"key.{key_hash}")
+            key, revision = await self._records.read(f"key.{key_hash}", OwnKey)
+            if key and key.peer and (successor := await self._registry.owner(key.peer)):
+                await self._list(key_hash, successor.mailbox)
+            elif key:
+                await self._records.stream.delete(revision)

@@ -240,9 +240,19 @@ class Keylists:
         return await each(lambda name: self._records.read(f"route.{name.hex()}", RouteRecord), list(names))
 
     async def _delete_routes(self, mailbox: str, names: Iterable[bytes]) -> None:
-        own = [(route, seq) for route, seq in await self._routes(names) if route and route.mailbox == mailbox]
-        await each(self._records.delete, [f"alias.{route.alias}" for route, _ in own if route.alias])
-        await each(self._records.stream.delete, [seq for _, seq in own])
+        names = list(names)
+        own = {
+            name: (route, seq)
+            for name, (route, seq) in zip(names, await self._routes(names), strict=True)
+            if route and route.mailbox == mailbox
+        }
+        aliases = {name: route.alias for name, (route, _) in own.items() if route.alias}
+        await each(self._records.delete, [f"alias.{alias}" for alias in aliases.values()])
+        await each(self._records.stream.delete, [seq for _, seq in own.values()])
+        # Another account may have taken a name meanwhile. Its route has a new revision, but the alias was the same.
+        for (name, alias), (route, _) in zip(aliases.items(), await self._routes(aliases), strict=True):
+            if route:
+                await self._registry.write_alias(alias, name.hex())
 
     async def erase(self, mailbox: str, owner: str | None) -> None:
         """Deletes every route to the mailbox, and then the list that names them."""
@@ -257,7 +267,7 @@ class Keylists:
         if (account := await self._registry.account(mailbox, fresh=True)) is None:
             return False
         if account.blocked:
-            return True  # A removal may be under way.
+            return True  # A node of 0.2.0 may be removing it: those block an account first.
         owner = bytes.fromhex(account.owner)
         names = list({owner, *(await self._read(mailbox))[0].registered})
         for name, (route, _) in zip(names, await self._routes(names), strict=True):

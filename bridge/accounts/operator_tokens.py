@@ -1,5 +1,7 @@
 """The operator's named tokens, and the console sessions that were signed out of. Both hold on every node."""
 
+from collections.abc import Callable
+
 import msgspec
 from msgspec.structs import replace
 
@@ -66,11 +68,13 @@ class OperatorTokens:
         await self._records.change(_TOKENS, _Tokens, added)
         await self._records.spread()
 
-    async def revoke(self, name: str) -> bool:
-        """Returns false if no token has this name."""
+    async def revoke(self, name: str, only_if: Callable[[NamedToken], bool] = lambda _: True) -> bool:
+        """Returns false if there is no such token."""
 
         def without(record: _Tokens | None) -> _Tokens | None:
             if record is None or name not in record.tokens:
+                return None
+            if not only_if(msgspec.convert(record.tokens[name], NamedToken)):
                 return None
             return replace(record, tokens={key: kept for key, kept in record.tokens.items() if key != name})
 

@@ -35,6 +35,13 @@ class Account(msgspec.Struct, frozen=True, gc=False):
     generation: int = FIRST_GENERATION
     # Its v1 wallet has answered a ping or acknowledged mail, so nothing weaker stands in for that any more.
     confirms: bool = False
+    # The id of a removal that holds only if no mail comes. A forward clears it, and so stops that removal.
+    notice: str = ""
+
+    @property
+    def is_being_removed(self) -> bool:
+        """A removed account keeps its owner until all that it had is deleted."""
+        return self.removed and bool(self.owner)
 
 
 class AccountRecord(Account, frozen=True, gc=False):

@@ -112,10 +112,13 @@ class Registry:
         return None
 
     async def recipient(self, name_hash: str) -> Recipient | None:
-        """Where mail for this name goes, unless the account turns out to be blocked."""
+        """Where mail for this name goes, unless the account turns out to be blocked. Only a forward may ask."""
         found = self._at_hand(name_hash) or await self._find(name_hash, lambda route, _: route.active)
         if not found and (long := await self.behind_alias(name_hash)):
-            return await self._find(long, lambda route, _: route.active)
+            found = await self._find(long, lambda route, _: route.active)
+        if found and found.account.notice and not found.account.blocked:
+            # Either this write or the removal's comes first, so no mail is accepted for an account that then goes.
+            return found if await self.withdraw_notice(found.mailbox) else None
         return found
 
     async def owner(self, name_hash: str) -> Recipient | None:
@@ -282,9 +285,39 @@ class Registry:
             mailbox, lambda a: replace(a, max_messages=messages, max_bytes=size)
         )
 
-    async def close(self, mailbox: str) -> bool:
-        """Leaves only the mark that tells the other nodes. Its names are free from then on."""
-        return await self._change_everywhere(mailbox, lambda _: AccountRecord("", removed=True))
+    async def give_notice(self, mailbox: str) -> str | None:
+        """Returns the notice once every node knows of it, or None without an account. Wallets notice nothing."""
+        account = await self.records.change(
+            f"account.{mailbox}",
+            AccountRecord,
+            lambda a: None if a is None or a.removed else replace(a, notice=a.notice or secrets.token_hex(8)),
+        )
+        await self.records.spread()
+        return account.notice if account else None
+
+    async def withdraw_notice(self, mailbox: str) -> bool:
+        """Returns false if the account is gone."""
+        return await self.change(mailbox, lambda account: replace(account, notice=""))
+
+    async def close(
+        self, mailbox: str, only_if: Callable[[Account], bool] = lambda _: True
+    ) -> Account | None:
+        """Ends the account with one write, and its names are free from then on. Returns the record as it stands."""
+        return await self.records.change(
+            f"account.{mailbox}",
+            AccountRecord,
+            lambda a: AccountRecord(a.owner, removed=True) if a and not a.removed and only_if(a) else a,
+        )
+
+    async def is_being_removed(self, mailbox: str) -> bool:
+        account, _ = await self.records.read(f"account.{mailbox}", Account)
+        return account is not None and account.is_being_removed
+
+    async def finish_removal(self, mailbox: str) -> None:
+        """Leaves only a mark, which tells a removed account from one that damage took."""
+        await self.records.change(
+            f"account.{mailbox}", AccountRecord, lambda a: replace(a, owner="") if a and a.removed else None
+        )
 
     async def part(self, mailbox: str, kind: str, shape: type[T]) -> T | None:
         """A further record of the account, read from the leader."""

@@ -160,11 +160,15 @@ def retire_generation(
 
     async def carry_out(store: Store, _: Manifest) -> None:
         await reseal(store)
-        mail = (await dependants(store)).get(number, Dependants()).mail
-        if not {entry.id for entry in mail} <= {entry.id for entry in shown.mail}:
+        found = (await dependants(store)).get(number, Dependants())
+        if not set(found.accounts) <= set(shown.accounts):
+            raise SetupError(
+                "It would now cut off an account that was not counted. Nothing was retired; run the command again."
+            )
+        if not {entry.id for entry in found.mail} <= {entry.id for entry in shown.mail}:
             raise SetupError("A node still seals mail with it. Nothing was retired; run the command again.")
         by_mailbox = defaultdict(list)
-        for entry in mail:
+        for entry in found.mail:
             by_mailbox[entry.mailbox].append(entry)
         async with store.running():
             for mailbox, entries in by_mailbox.items():

@@ -48,7 +48,7 @@ def list_mailboxes(
     sort: Annotated[
         q.Sort | None, typer.Option(help="Default: depth. By age, empty mailboxes are left out.")
     ] = None,
-    state: Annotated[q.Filter | None, typer.Option(help="Only these, the most urgent first.")] = None,
+    state: Annotated[q.Listed | None, typer.Option(help="Only these, the most urgent first.")] = None,
     limit: Rows = 50,
     cursor: Cursor = None,
     as_json: AsJson = False,

@@ -121,7 +121,7 @@ class Device(Struct):
     platform: str | None
 
 
-class Status(Overview):
+class Status(Overview, kw_only=True):
     failing_endpoints: Annotated[int, Meta(description="Accounts whose endpoints do not take their mail.")]
 
 
@@ -258,6 +258,10 @@ class CreatedToken(Struct):
 
 class TokenQuestion(Question, frozen=True):
     name: TokenName
+    created: (
+        Annotated[Moment, Meta(title="The token's `created`, so that no later one of its name is revoked")]
+        | None
+    ) = None
 
 
 class RevokedToken(Struct):

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 import pytest
 from operator_tools import send
 
+from support.agent import Agent
 from support.node import clean_environment
 from support.waiting import eventually
 
@@ -30,20 +31,31 @@ def through_the_api(operator, _):
     return lambda: operator.call("POST", "/unheard/remove", {"days": 100, "mailboxes": shown})
 
 
-def with_the_command(operator, cleanup):
-    node, asked = operator.node, operator.node.folder / "asked"
+def asking(node, cleanup, *args):
+    """Runs a command until it asks. Calling the result answers yes, and gives what it then complains of."""
+    asked = node.folder / "asked"
     command = subprocess.Popen(
-        [sys.executable, "-m", "mediator", "mailbox", "unheard", "--days", "100", "--remove"],
+        [sys.executable, "-m", "mediator", *args],
         cwd=node.folder,
-        env=clean_environment() | {"OPERATOR_LISTEN": node.env["OPERATOR_LISTEN"]},
+        env=clean_environment() | {name: node.env[name] for name in ("LISTEN", "OPERATOR_LISTEN")},
         stdin=subprocess.PIPE,
         stderr=cleanup.enter_context(asked.open("w")),
     )
     cleanup.callback(command.kill)
     eventually(lambda: "[y/N]" in asked.read_text())
-    return lambda: command.communicate(b"y\n", 60)
+
+    def agree():
+        command.communicate(b"y\n", 60)
+        return asked.read_text().partition("[y/N]")[2]
+
+    return agree
 
 
+def with_the_command(operator, cleanup):
+    return asking(operator.node, cleanup, "mailbox", "unheard", "--days", "100", "--remove")
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("preview", [in_the_console, through_the_api, with_the_command])
 def test_an_unheard_account_that_was_not_shown_stays(operator, cleanup, preview):
     agents, boxes = {}, {}
@@ -78,3 +90,25 @@ def test_another_mailboxs_newest_message_destroys_nothing(operator):
         refusal = operator.call(method, path, through=through)
         assert (refusal.status, "of this mailbox" in refusal.text) == (400, True)
     assert agent.count() == 1
+
+
+def test_a_token_that_took_the_name_of_the_one_shown_is_not_revoked(operator):
+    operator.with_token("desk", "read")
+    confirm = shown_form(operator, "/tokens/desk/revoke")
+    operator.call("DELETE", "/tokens/desk")
+    successor = operator.with_token("desk", "read")
+    refusal = confirm()
+    assert (refusal.status, "nothing was revoked" in refusal.text) == (409, True)
+    assert successor.call("GET", "/overview").status == 200
+    assert shown_form(operator, "/tokens/desk/revoke")().status == 303
+    assert successor.call("GET", "/overview").status == 401
+
+
+@pytest.mark.slow
+def test_retiring_keys_cuts_off_no_account_that_was_not_counted(start_mediator, cleanup):
+    node = start_mediator()
+    assert node.run("keys", "rotate", "--yes").returncode == 0
+    confirm = asking(node, cleanup, "keys", "retire")
+    on_the_old_keys = Agent.enrolled(node)
+    assert "Nothing was retired" in confirm()
+    assert on_the_old_keys.count() == 0

@@ -58,7 +58,7 @@ def books(accounts):
 def questions(index, queries):
     """Every kind of page, at its start and further in."""
     middle = index.db.execute("SELECT max(position) / 2 FROM events").fetchone()[0]
-    orders = [{"sort": sort} for sort in get_args(q.Sort)] + [{"state": s} for s in get_args(q.Filter)]
+    orders = [{"sort": sort} for sort in get_args(q.Sort)] + [{"state": s} for s in get_args(q.Listed)]
     for order in orders:
         yield q.MailboxesQuestion(**order, limit=10)
         cursor = queries.answer(q.MailboxesQuestion(**order, limit=index.accounts // 25)).next

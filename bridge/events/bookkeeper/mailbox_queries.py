@@ -14,7 +14,8 @@ from bridge.limits import Limits
 
 _COLUMNS = """id, depth, bytes, oldest, (SELECT max(id) FROM messages WHERE mailbox = mailboxes.id), next_expiry,
     deliveries, expired, lost, max_messages, max_bytes, heard, blocked, removed"""
-_EXISTS = "(depth > 0 OR NOT removed)"
+_EXISTS = "(depth > 0 OR is_being_removed OR NOT removed)"
+_UNFINISHED = "removed AND (depth > 0 OR is_being_removed)"
 _ENDLESS = 2**62
 
 
@@ -56,6 +57,7 @@ class MailboxQueries:
         self._db.create_function("live", 1, live.__contains__)
         self._db.executescript(f"""
             CREATE INDEX IF NOT EXISTS mailboxes_blocked ON mailboxes (depth, id) WHERE blocked;
+            CREATE INDEX IF NOT EXISTS mailboxes_unfinished ON mailboxes (depth, id) WHERE {_UNFINISHED};
             CREATE INDEX IF NOT EXISTS mailboxes_full ON mailboxes (depth, id) WHERE {full};
             CREATE INDEX IF NOT EXISTS mailboxes_near_limit ON mailboxes (depth, id) WHERE {near_limit};
             CREATE INDEX IF NOT EXISTS mailboxes_unattended ON mailboxes (oldest, id) WHERE {unattended};
@@ -64,7 +66,8 @@ class MailboxQueries:
             CREATE INDEX IF NOT EXISTS mailboxes_by_heard ON mailboxes (heard, id) WHERE NOT removed AND NOT blocked;
             CREATE INDEX IF NOT EXISTS mailboxes_by_generation ON mailboxes (generation) WHERE NOT removed;
         """)
-        self._in_state: dict[q.Filter, _Walk] = {
+        self._in_state: dict[q.Listed, _Walk] = {
+            "removed": _Walk("unfinished", "depth", True, _UNFINISHED),
             "blocked": _Walk("blocked", "depth", True, "blocked"),
             "unacknowledged": _Walk("by_deliveries", "deliveries", True, unacknowledged),
             "full": _Walk("full", "depth", True, full),
@@ -89,7 +92,7 @@ class MailboxQueries:
         page = [self._described(*row[1:]) for row in rows[:limit]]
         return q.MailboxPage(page, "{}_{}".format(*rows[limit - 1]) if len(rows) > limit else None)
 
-    def count(self, state: q.Filter) -> int:
+    def count(self, state: q.Listed) -> int:
         if state == "live":
             return min(len(self._live), q.COUNT_MAX)
         count: int = self._rows(

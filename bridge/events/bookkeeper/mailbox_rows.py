@@ -8,8 +8,8 @@ from bridge.accounts.registry import Account
 
 _SCHEMA = """
 CREATE TABLE mailboxes (
-    id TEXT PRIMARY KEY, blocked INT DEFAULT 0, removed INT DEFAULT 0, expired INT DEFAULT 0,
-    lost INT DEFAULT 0, max_messages INT, max_bytes INT, heard REAL, generation INT,
+    id TEXT PRIMARY KEY, blocked INT DEFAULT 0, removed INT DEFAULT 0, is_being_removed INT DEFAULT 0,
+    expired INT DEFAULT 0, lost INT DEFAULT 0, max_messages INT, max_bytes INT, heard REAL, generation INT,
     depth INT DEFAULT 0, bytes INT DEFAULT 0, oldest REAL, next_expiry REAL, deliveries INT DEFAULT 0
 ) WITHOUT ROWID;
 CREATE INDEX mailboxes_by_depth ON mailboxes (depth, id);
@@ -20,6 +20,7 @@ CREATE INDEX mailboxes_by_deliveries ON mailboxes (deliveries, id) WHERE deliver
 _ACCOUNT_FIELDS = (
     "blocked",
     "removed",
+    "is_being_removed",
     "expired",
     "lost",
     "max_messages",

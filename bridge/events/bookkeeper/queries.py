@@ -78,6 +78,7 @@ class Queries:
             ages=series.ages(self._index, now),
             log_since=moment(log_since) if log_since else None,
             failures_since=moment(failures_since) if failures_since else None,
+            unfinished_removals=self._mailboxes.count("removed"),
         )
 
     def _messages(self, question: q.MessagesQuestion) -> q.MessagePage:

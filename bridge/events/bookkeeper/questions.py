@@ -38,6 +38,8 @@ Bookmark = Annotated[
 
 # Most urgent first.
 Filter = Literal["blocked", "unacknowledged", "full", "near_limit", "expiring", "live", "waiting"]
+# `Overview.states` cannot gain a key, since a node of 0.2.0 would fail to read it.
+Listed = Literal[Filter, "removed"]
 State = Literal[Filter, "idle", "removed"]
 Sort = Literal["depth", "age", "bytes"]
 Window = Literal["10m", "1h", "6h", "24h"]
@@ -53,7 +55,7 @@ class OverviewQuestion(Question, frozen=True):
 
 class MailboxesQuestion(Question, frozen=True):
     sort: Sort | None = None
-    state: Filter | None = None
+    state: Listed | None = None
     cursor: Bookmark | None = None
     limit: Limit = 50
 
@@ -143,6 +145,7 @@ class Overview(Struct):
     ages: list[AgeGroup]
     log_since: Annotated[datetime | None, Meta(description="How far back the log holds every event.")]
     failures_since: Annotated[datetime | None, Meta(description="How far back it holds failures.")]
+    unfinished_removals: Annotated[int, Meta(description="Mailboxes in the state `removed`.")] = 0
 
 
 class OwnLimits(Struct):

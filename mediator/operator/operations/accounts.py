@@ -86,9 +86,12 @@ async def device(call: Call, question: q.MailboxQuestion) -> shapes.Device:
 
 
 async def _must_exist(call: Call, mailbox: str) -> None:
-    # A removal that was cut short leaves mail without an account, and has to be repeatable.
+    # A removal that was cut short has to be repeatable.
+    store = call.store
     if not (
-        await call.store.registry.account(mailbox, fresh=True) or await call.store.mailboxes.count(mailbox)
+        await store.registry.account(mailbox, fresh=True)
+        or await store.registry.is_being_removed(mailbox)
+        or await store.mailboxes.count(mailbox)
     ):
         raise HTTPException(404, NO_MAILBOX)
 
@@ -118,32 +121,21 @@ async def purge(call: Call, question: shapes.DeletionQuestion) -> shapes.Purged:
 @needs("administer")
 async def remove(call: Call, question: shapes.DeletionQuestion) -> shapes.Purged:
     """Closes the account, frees its names and purges its mail. Refused if mail is newer than `through`."""
-    await _must_exist(call, question.mailbox)
-    was_shown = shown_mail(call, question.mailbox, question.through)
-    if (purged := await remove_as_shown(call, question.mailbox, was_shown)) is None:
+    store, mailbox = call.store, question.mailbox
+    await _must_exist(call, mailbox)
+    was_shown = shown_mail(call, mailbox, question.through)
+    if question.through and not await store.close_as_shown(mailbox, was_shown):
         raise HTTPException(
             409, "More mail has arrived since you looked, so nothing was removed. A block stops it."
         )
+    purged = await remove_and_log(call, mailbox, was_shown)
     await call.catch_up()
-    return shapes.Purged(question.mailbox, purged)
+    return shapes.Purged(mailbox, purged, await store.mailboxes.count(mailbox))
 
 
-async def remove_as_shown(call: Call, mailbox: str, was_shown: Callable[[Entry], bool]) -> int | None:
-    """Returns how many messages went with the account, or None if it stays because it holds other mail."""
-    store = call.store
-
-    async def holds_other_mail() -> bool:
-        return not all(map(was_shown, await store.mailboxes.listing(mailbox)))
-
-    if await holds_other_mail():
-        return None
-    # Mail can arrive until a block holds on every node, so only a look after that is final.
-    if (account := await store.registry.account(mailbox, fresh=True)) and not account.blocked:
-        await store.registry.set_blocked(mailbox, True)
-        if await holds_other_mail():
-            await store.registry.set_blocked(mailbox, False)
-            return None
-    purged = await store.remove_account(mailbox)
+async def remove_and_log(call: Call, mailbox: str, was_shown: Callable[[Entry], bool]) -> int:
+    """Returns how many messages went with the account."""
+    purged = await call.store.remove_account(mailbox, was_shown)
     await call.record("remove", mailbox, count=purged)
     return purged
 

@@ -14,14 +14,16 @@ def _stored(call: Call) -> OperatorTokens:
     return OperatorTokens(call.store.records, call.store.keys)
 
 
+def _created(token: NamedToken) -> datetime:
+    return datetime.fromtimestamp(token.created, UTC)
+
+
 @needs("administer")
 async def tokens(call: Call) -> shapes.Tokens:
     """The named tokens, oldest first, without their secrets."""
     return shapes.Tokens(
         [
-            shapes.Token(
-                token.name, token.scopes, datetime.fromtimestamp(token.created, UTC), token.created_by
-            )
+            shapes.Token(token.name, token.scopes, _created(token), token.created_by)
             for token in await _stored(call).all()
         ]
     )
@@ -51,7 +53,11 @@ async def revoke_token(call: Call, question: shapes.TokenQuestion) -> shapes.Rev
     """Answers once no node takes the token, or a console session that was opened with it."""
     if question.name == shapes.OWNER:
         raise HTTPException(409, "To replace the operator's own token, change OPERATOR_TOKEN and restart.")
-    if not await _stored(call).revoke(question.name):
+    if not await _stored(call).revoke(
+        question.name, lambda token: question.created in (None, _created(token))
+    ):
+        if any(token.name == question.name for token in await _stored(call).all()):
+            raise HTTPException(409, "Another token has this name now, so nothing was revoked.")
         raise HTTPException(404, f"No token is named {question.name}.")
     await call.record("revoke_token", target=question.name)
     return shapes.RevokedToken(question.name)

@@ -9,7 +9,7 @@ from bridge.concurrency import each
 from bridge.events.bookkeeper import questions as q
 from mediator.config.settings import DAY
 from mediator.operator import shapes
-from mediator.operator.operations.accounts import remove_as_shown, shown_mail
+from mediator.operator.operations.accounts import remove_and_log, shown_mail
 from mediator.operator.operations.call import Call, needs
 
 _AT_ONCE = 50
@@ -52,7 +52,9 @@ async def remove_unheard(call: Call, shown: shapes.UnheardRemoval) -> shapes.Unh
         account = await store.registry.account(mailbox, fresh=True)
         if not (listed and account and is_unheard(account)) or "live" in listed.states:
             return None
-        return await remove_as_shown(call, mailbox, mail_shown[mailbox])
+        if not await store.close_as_shown(mailbox, mail_shown[mailbox], is_unheard):
+            return None
+        return await remove_and_log(call, mailbox, mail_shown[mailbox])
 
     results = await each(remove, list(shown.mailboxes), _AT_ONCE)
     await call.catch_up()

@@ -33,7 +33,12 @@ def purged(result: shapes.Purged) -> str:
 
 
 def removed(result: shapes.Purged) -> str:
-    return f"Removed the account, and purged {counted(result.purged, 'message')}."
+    later = (
+        f" Kept {result.kept:,} that arrived at the last moment: remove it again to purge the rest."
+        if result.kept
+        else ""
+    )
+    return f"Removed the account, and purged {counted(result.purged, 'message')}.{later}"
 
 
 def blocking(result: shapes.Blocking) -> str:

@@ -7,6 +7,7 @@ from bridge.events.bookkeeper.questions import (
     NEAR_LIMIT,
     UNACKNOWLEDGED_DELIVERIES,
     Filter,
+    Listed,
     Mailbox,
     Overview,
     State,
@@ -57,7 +58,9 @@ STATES: dict[State, Explained] = {
     ),
     "idle": Explained("Empty", "No mail waits, and no socket is live.", "Nothing to do."),
     "removed": Explained(
-        "Removed", "The account is closed, but mail is left.", "Remove it again to purge the rest."
+        "Removed",
+        "The account is closed, but mail or records of it are left.",
+        "Remove it again to delete the rest.",
     ),
 }
 CALM: tuple[State, ...] = ("waiting", "live", "idle")
@@ -138,11 +141,15 @@ def _device(pushing: shapes.Pushing | None, now: datetime) -> str:
     return f"{held}; the last push {'failed' if pushing.failure else 'was sent'} {age(pushing.last_push, now)} ago"
 
 
-def troubles(overview: Overview) -> list[tuple[Filter, str]]:
+def troubles(overview: Overview) -> list[tuple[Listed, str]]:
     # A full mailbox is also near its limit, and is spoken of once.
     counts = overview.states.copy()
     counts["near_limit"] -= counts["full"]
-    said = []
+    said: list[tuple[Listed, str]] = []
+    if count := overview.unfinished_removals:
+        said.append(
+            ("removed", f"{capped(count)} {'removal is' if count == 1 else 'removals are'} unfinished")
+        )
     for state, (one, several) in TROUBLES.items():
         more = "more " if state == "near_limit" and counts["full"] else ""
         if count := counts[state]:
