@@ -39,6 +39,12 @@ class Unreadable(Fault):
     reason = "unreadable"
 
 
+class ClockBehind(Fault):
+    """The server would stamp new mail so early that it would remove it once its clock is right."""
+
+    reason = "clock_behind"
+
+
 class Conflict(StoreError):
     """A compare-and-set write lost to another writer."""
 

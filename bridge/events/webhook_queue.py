@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+import anyio
 import msgspec
 
 from bridge import records
 from bridge.concurrency import each
-from bridge.errors import Conflict, Unreadable
+from bridge.errors import Conflict, Rejected, Unreadable
 from bridge.events.job_queue import Durable, Job
 from bridge.link.connection import Link
 from bridge.link.streams import Stored, Stream, call
@@ -21,6 +22,8 @@ CLAIM_SECONDS = 20
 # The server walks all events under retry whenever one is put off, so their number is bounded.
 RETRIED_AT_ONCE = 10_000
 _REPLAYS_AT_ONCE = 64
+_CONSUMER = "webhook-dispatch"
+_CONSUMER_NOT_FOUND = 10014
 
 
 class _Data(msgspec.Struct):
@@ -96,7 +99,7 @@ class WebhookQueue:
         self._attempts = Stream(link, link.names.stream("ATTEMPTS"))
         self._state = Stream(link, link.names.stream("STATE"))
         self._failed = self._subject("attempts", "made", "failed")
-        self._jobs = Durable(self._queue, "webhook-dispatch")
+        self._jobs = Durable(self._queue, _CONSUMER)
         self._has_consumer = False
 
     async def next(self) -> Job:
@@ -108,6 +111,24 @@ class WebhookQueue:
         job = await self._jobs.next()
         self._has_consumer = True
         return job
+
+    async def retry_after_setbacks(self) -> None:
+        """The server times retries by its wall clock. Once that has come back, a new consumer makes them due."""
+        seen = self.link.clock.setbacks
+        while True:
+            await anyio.sleep(1)
+            if (setbacks := self.link.clock.setbacks) != seen:
+                with self.link.faults.reported("retrying webhooks after a step of the clock"):
+                    await self._drop_consumer()
+                    seen = setbacks
+
+    async def _drop_consumer(self) -> None:
+        try:
+            if (await self._queue.state()).messages:
+                await call(self.link, f"CONSUMER.DELETE.{self._queue.name}.{_CONSUMER}")
+        except Rejected as error:
+            if error.code != _CONSUMER_NOT_FOUND:
+                raise
 
     async def add(self, event: bytes) -> None:
         """Raises StoreFull when the queue is."""

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import Registry
-from bridge.errors import Conflict, Unavailable
+from bridge.errors import ClockBehind, Conflict, Unavailable
 from bridge.limits import Limits
 from bridge.link.streams import EXPECTED_HEADER, Stored
 from bridge.mail.counting import PROCESSES, Counting
@@ -86,7 +86,10 @@ class Intake:
     ) -> Accepted:
         """Returns once JetStream has stored the payload, now or on an earlier try."""
         mailbox, account, size = to.mailbox, to.account, len(payload)
-        now = self._mailboxes.link.clock.now()
+        clock = self._mailboxes.link.clock
+        if clock.far_behind and self._mailboxes.stream(mailbox).name in clock.far_behind:
+            raise ClockBehind(f"mail is refused, because {clock.doubt}")
+        now = clock.now()
         until = now + self._limits.retention_seconds
         until = until if expires is None else min(until, expires)
         record = self._compose(to, payload, now, until, expires)

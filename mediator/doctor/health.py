@@ -26,6 +26,15 @@ async def writes(link: Link) -> Finding:
 
 async def clock(link: Link) -> Finding:
     await set_clock(link)
+    if doubt := link.clock.doubt:
+        detail, fix = (
+            f"Expiry is paused: {doubt}.",
+            "Correct that clock. If it is right, the nodes believe it within a day.",
+        )
+        if link.clock.far_behind:
+            detail = f"Mail is refused, and expiry is paused: {doubt}."
+            fix = "Correct that clock. If it is right, run `mediator provision` to accept its time."
+        return Finding("clock", "failure", detail, fix)
     if abs(skew := link.clock.skew) <= SKEW_SECONDS:
         return Finding("clock", "ok", "This machine and the NATS server agree on the time.")
     detail = f"This machine is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} the NATS server."
@@ -40,7 +49,7 @@ async def losses(link: Link) -> Finding:
         f"Vanished from the store: {lost.messages} messages, {lost.registry_records} records of accounts. "
         f"Last found {datetime.fromtimestamp(lost.latest, UTC):%Y-%m-%d %H:%M} UTC."
     )
-    if link.clock.now() - lost.latest > _RECENT_SECONDS:
+    if abs(link.clock.now() - lost.latest) > _RECENT_SECONDS:
         return Finding("losses", "ok", detail)
     fix = (
         "Check the NATS servers' disks and logs. The delivery log names the mailboxes. This fails for a day."

@@ -185,6 +185,7 @@ async def dispatch_webhooks(settings: Settings, store: Store) -> None:
     async with (
         open_session(None, ANSWER_SECONDS) as session,
         background(lambda: persist(store.link, "queueing events for webhooks", relay.run)),
+        background(queue.retry_after_setbacks),
     ):
         secret = settings.webhook_secret.get_secret_value()
         receiver = _Receiver(

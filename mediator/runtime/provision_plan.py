@@ -1,11 +1,13 @@
 """Bringing the store in line with the settings, where that takes an operator's consent."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 
+from bridge.errors import SetupError
 from bridge.link.connection import Link
 from bridge.link.starting import patiently
-from bridge.link.timekeeping import set_clock
+from bridge.link.timekeeping import accept_time, set_clock
 from bridge.setup.manifest import check_keys
 from bridge.setup.migrations import refuse_beside_old_nodes
 from bridge.setup.provisioning import lost_streams, tightenings
@@ -17,6 +19,8 @@ from mediator.keys.key_file import Keys
 from mediator.runtime.known_store import displaced_store, note_store
 from mediator.runtime.store_setup import keys_for, open_store
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -27,10 +31,12 @@ class Plan:
     excess: Excess
     # Why the store would be an empty one in the place of another, if it would.
     displaced: str | None
+    # Whether the servers' time would replace a later one in the store's records.
+    sets_time_back: bool
 
     @property
     def needs_consent(self) -> bool:
-        return bool(self.lost or self.lowered or self.displaced)
+        return bool(self.lost or self.lowered or self.displaced or self.sets_time_back)
 
 
 def _as_it_is(settings: Settings, link: Link, keys: Keys) -> Store:
@@ -50,6 +56,10 @@ async def make_plan(settings: Settings, link: Link) -> Plan:
         await patiently(lambda: set_clock(link, "STATE"))
     lost = await patiently(lambda: lost_streams(link, limits))
     lowered = sorted({found.setting for found in await patiently(lambda: tightenings(link, limits))})
+    if lowered and link.clock.doubt:
+        raise SetupError(f"No limit is lowered while {link.clock.doubt}. See `mediator doctor`.")
+    if link.clock.far_behind:
+        log.warning("%s. Going ahead accepts that clock as right", link.clock.doubt)
     store = _as_it_is(settings, link, keys)
     if "REGISTRY_MAX_BYTES" in lowered:
         await check_registry_fits(store)
@@ -59,12 +69,15 @@ async def make_plan(settings: Settings, link: Link) -> Plan:
         lowered,
         await patiently(lambda: excess(store)) if lowered else Excess([], [], 0),
         displaced,
+        bool(link.clock.far_behind),
     )
 
 
 async def apply_plan(settings: Settings, link: Link, plan: Plan, agreed: Excess | None) -> tuple[int, int]:
     """Without `agreed`, whatever exceeds the limits goes. Returns how many messages did, and the replicas."""
     removed, reopen = 0, partial(open_store, settings, link, plan.keys, replace_lost=bool(plan.lost))
+    if plan.sets_time_back:
+        await patiently(lambda: accept_time(link))
     if not plan.lowered:
         opened = await reopen()
     else:
