@@ -94,6 +94,8 @@ class Feed:
         """A store that was damaged or restored gives out sequences again, so new mail may lie behind the position."""
         mailboxes, (_, since) = self._live.mailboxes, self._checked
         checked = (mailboxes.link.generation, mailboxes.link.clock.now())
+        if mailboxes.link.clock.is_future(since):
+            since = 0  # The clock was set back, so any of the mail may be new.
         last = (await mailboxes.stream(self._mailbox).state()).last_seq
         newer = [entry.seq - 1 for entry in await mailboxes.listing(self._mailbox) if entry.accepted > since]
         self.position, self._checked, self._unsure = min(self.position, last, *newer), checked, True

@@ -38,7 +38,9 @@ class Delivery:
     @property
     def asked_wait(self) -> float:
         """How much longer the endpoint has asked to be left alone."""
-        return max(0.0, self.failure.asked_to_wait_until - self.clock.now()) if self.failure else 0.0
+        if not self.failure or self.clock.is_future(self.failure.time):
+            return 0.0
+        return max(0.0, self.failure.asked_to_wait_until - self.clock.now())
 
     def start_afresh(self) -> None:
         """The agent was heard from, which counts for more than what its endpoint said earlier."""

@@ -5,6 +5,7 @@ for nothing else, and the next node finds every one that was still to be made.
 """
 
 import logging
+import time
 from dataclasses import dataclass
 
 import anyio
@@ -39,6 +40,8 @@ _READS_AT_ONCE = 4
 _PRESENCE_SECONDS = 0.2
 # During a pause, further mail makes us look at a mailbox no more often than this.
 _LOOK_SECONDS = 0.5
+# Longer than a wallet that has stopped collecting still counts as present.
+_LOOK_AGAIN_SECONDS = 10.0
 _REMEMBERED_ATTEMPTS = 50_000
 _WARN_SECONDS = 60
 
@@ -124,7 +127,7 @@ class Pusher:
                 owed.first_seq = min(owed.first_seq, entry.seq)
                 owed.newest_seq = max(owed.newest_seq, entry.seq)
                 owed.newest_accepted = max(owed.newest_accepted, entry.accepted)
-                self._agenda.add(entry.mailbox, owed.look_at - self._link.clock.now())
+                self._agenda.add(entry.mailbox, owed.look_at - time.monotonic())
 
     async def _has_device(self, mailbox: str) -> bool:
         try:
@@ -138,7 +141,7 @@ class Pusher:
         if (owed := self._owed.get(mailbox)) is None:
             return None
         newest_seq, began = owed.newest_seq, self._link.clock.now()
-        owed.look_at = began + _LOOK_SECONDS
+        owed.look_at = time.monotonic() + _LOOK_SECONDS
         due = None if began - owed.newest_accepted > _GIVE_UP_SECONDS else await self._push(mailbox, owed)
         if due is not None:
             return due - self._link.clock.now()
@@ -151,8 +154,11 @@ class Pusher:
 
     async def _push(self, mailbox: str, owed: _Owed) -> float | None:
         """Pushes if it is time. Returns when to look again, or None if no push is owed any more."""
+        clock = self._link.clock
         last = self._known_attempts.get(mailbox) or await self._attempts.read(mailbox)
-        if last and last.next_try and last.next_try > self._link.clock.now():
+        if last and clock.is_future(last.time):
+            last = None
+        if last and last.next_try and last.next_try > clock.now():
             return last.next_try
         async with self._reading:
             if (oldest := await self._oldest(mailbox, owed)) is None:
@@ -162,10 +168,13 @@ class Pusher:
             )
         if last and is_covered(owed.newest_accepted, last, collected=collected):
             return None
-        due = self._collectors.away_at(mailbox, oldest.accepted, live=mailbox in self._presence)
+        accepted = 0 if clock.is_future(oldest.accepted) else oldest.accepted
+        due = self._collectors.away_at(mailbox, accepted, live=mailbox in self._presence)
+        # The last pickup may have been noted just before the clock was set back.
+        due = min(due, clock.now() + _LOOK_AGAIN_SECONDS)
         if last:
             due = max(due, pause_ends(last, self._least_pause, collected=collected))
-        if due > self._link.clock.now():
+        if due > clock.now():
             return due
         device = await self._store.registry.part(mailbox, DEVICE, Device)
         if device is None or device.service != "fcm" or not await self._has_device(mailbox):
@@ -196,11 +205,9 @@ class Pusher:
         self._known_attempts[mailbox] = attempt
         with self._link.faults.reported("recording a push"):
             await self._attempts.write(mailbox, attempt)
-        # The wallet may have registered a new token meanwhile.
-        if result.outcome == "token_dead" and device == await self._store.registry.part(
-            mailbox, DEVICE, Device
-        ):
-            await self._store.registry.drop_part(mailbox, DEVICE)
+        if result.outcome == "token_dead":
+            # The wallet may have registered a new token meanwhile.
+            await self._store.registry.drop_part(mailbox, DEVICE, Device, lambda found: found == device)
         return attempt.next_try
 
     async def _oldest(self, mailbox: str, owed: _Owed) -> Entry | None:

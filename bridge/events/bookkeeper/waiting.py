@@ -44,10 +44,14 @@ class Waiting:
 
     def _away(self, mailbox: str, overdue: float) -> bool:
         message_id, accepted = self._unannounced[mailbox]
-        if accepted > overdue:
+        if not self._is_overdue(accepted, overdue):
             return False
         if (oldest := self._index.mail.first_from(mailbox, message_id)) is None:
             del self._unannounced[mailbox]
             return False
         self._unannounced[mailbox] = oldest
-        return oldest[1] <= overdue
+        return self._is_overdue(oldest[1], overdue)
+
+    def _is_overdue(self, accepted: float, overdue: float) -> bool:
+        # Mail that a wrong clock has stamped in the future must not put the event off until then.
+        return accepted <= overdue or accepted > self._index.now() + AWAY_SECONDS
