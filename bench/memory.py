@@ -96,16 +96,16 @@ async def wave(run: Run) -> Figures:
 
     async def connected(wallet: V1Wallet) -> ClientConnection:
         socket = await _socket(running)
-        await socket.send(wallet.ping(answered=True))
-        await socket.recv()
+        await socket.send(wallet.ping())
+        await socket.send(wallet.answer(await socket.recv(decode=False)))
         return socket
 
     async def served(wallet: V1Wallet) -> ClientConnection:
-        socket = await _socket(running)
-        await socket.send(wallet.ping(answered=False))
+        socket = await connected(wallet)
         if await socket.recv(decode=False) != payload:
             raise ValueError("a wallet got something other than its mail")
         waits.append(time.monotonic() - began)
+        await socket.send(wallet.answer(await socket.recv(decode=False)))
         return socket
 
     async with target() as running, asyncio.timeout(1200):

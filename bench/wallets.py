@@ -137,6 +137,9 @@ class V1Wallet(Wallet):
     async def ids_in(self, delivery: bytes) -> list[Any]:
         return [attachment["@id"] for attachment in self.open(delivery).get("~attach", [])]
 
-    def ping(self, *, answered: bool) -> bytes:
+    def ping(self) -> bytes:
         """On a socket, it starts implicit delivery."""
-        return self.seal("trust_ping/1.0/ping", {"response_requested": answered})
+        return self.seal("trust_ping/1.0/ping", {"response_requested": False})
+
+    def answer(self, ping: bytes) -> bytes:
+        return self.seal("trust_ping/1.0/ping_response", {}, thid=self.open(ping)["@id"])

@@ -1,15 +1,21 @@
 """The requests of an account that must not work twice. An envelope proves who wrote it, but not when."""
 
+from contextlib import suppress
+
 import msgspec
 from msgspec.structs import replace
 
 from bridge.accounts.cache import RegistryCache
 from bridge.accounts.registry import part_key
-from bridge.records import Unknown
+from bridge.errors import Unreadable
+from bridge.link.connection import Link
+from bridge.link.streams import Stream
+from bridge.records import StoreKeys, Unknown
 
 # In one record, which is written anew for each request. Older ones are forgotten.
-REMEMBERED = 256
+_REMEMBERED = 256
 _MARK_BYTES = 5
+_EARLY_REQUESTS = 8
 
 
 class Seen(msgspec.Struct, frozen=True):
@@ -21,7 +27,7 @@ class Seen(msgspec.Struct, frozen=True):
         return fingerprint[:_MARK_BYTES] in self.marks
 
     def marks_with(self, fingerprint: bytes) -> bytes:
-        return (self.marks + fingerprint[:_MARK_BYTES])[-REMEMBERED * _MARK_BYTES :]
+        return (self.marks + fingerprint[:_MARK_BYTES])[-_REMEMBERED * _MARK_BYTES :]
 
 
 async def first_sight(records: RegistryCache, mailbox: str, kind: str, fingerprint: bytes) -> bool:
@@ -32,3 +38,30 @@ async def first_sight(records: RegistryCache, mailbox: str, kind: str, fingerpri
         return None if seen.has(fingerprint) else replace(seen, marks=seen.marks_with(fingerprint))
 
     return await records.change(part_key(mailbox, kind), Seen, noted) is not None
+
+
+class _Early(msgspec.Struct, frozen=True):
+    fingerprints: tuple[bytes, ...] = ()
+
+
+class EarlyRequests:
+    """Those that a v1 name has made before it had an account. They wait among the handshakes, and age out with them."""
+
+    def __init__(self, link: Link, keys: StoreKeys) -> None:
+        self._stream = Stream(link, link.names.stream("HANDSHAKES"))
+        self._names = link.names
+        self._keys = keys
+
+    def _subject(self, name: str) -> str:
+        return self._names.subject("handshake", self._keys.digest(b"early-requests", name.encode()))
+
+    async def of(self, name: str) -> tuple[bytes, ...]:
+        if stored := await self._stream.last(subject := self._subject(name)):
+            with suppress(Unreadable):  # Its generation has been retired, and the connection with it.
+                return self._keys.open(stored.data, subject.rpartition(".")[2], _Early).fingerprints
+        return ()
+
+    async def add(self, name: str, fingerprint: bytes) -> None:
+        if fingerprint not in (known := await self.of(name)):
+            early, subject = _Early((*known, fingerprint)[-_EARLY_REQUESTS:]), self._subject(name)
+            await self._stream.append(subject, self._keys.seal(early, subject.rpartition(".")[2]))

@@ -10,9 +10,10 @@ from typing import TypeVar
 
 from bridge.accounts.keylists import Replayed, Result, TooManyNames, Update
 from bridge.accounts.records import Recipient
-from bridge.accounts.registry import Taken, Withheld
-from bridge.accounts.seen import first_sight
+from bridge.accounts.registry import Taken, Withheld, part_key
+from bridge.accounts.seen import EarlyRequests, first_sight
 from bridge.events.journal import Refusal
+from bridge.mail.under_way import UnderWay
 from bridge.store import Store
 from mediator.protocols import problems
 from mediator.protocols.mailbox import Mailbox
@@ -89,6 +90,11 @@ class Account:
         self._needs_proof(f"change an account's {kind}")
         return await first_sight(self._store.records, self.mailbox.id, f"seen-{kind}", fingerprint)
 
+    async def note(self, kind: str, shape: type[T], edit: Callable[[T | None], T | None]) -> T | None:
+        """Changes a part that is always read from the leader, and so need not be listed in the account."""
+        self._needs_proof(f"change an account's {kind}")
+        return await self._store.records.change(part_key(self.mailbox.id, kind), shape, edit)
+
     async def pass_to(self, name: str, spelling: str) -> None:
         """Hands the account to a name that both sides have proven."""
         self._needs_proof("take over an account")
@@ -108,6 +114,8 @@ class Accounts:
         self._forgeable = forgeable
         self._registry = store.registry
         self.connections = store.connections
+        self.early_requests = EarlyRequests(store.link, store.keys)
+        self.under_way = UnderWay(store.link)
         self.hash_name = store.registry.hash_name
         self._instruments = instruments
 

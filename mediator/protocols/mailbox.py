@@ -2,10 +2,15 @@
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
 
 from bridge.accounts.records import Recipient
+from bridge.concurrency import each
+from bridge.errors import StoreFull
 from bridge.events.log import Evidence
 from bridge.mail.live import Feed
 from bridge.mail.pickup import DELIVERY_BYTES, deliverable
@@ -35,9 +40,6 @@ class LiveMail:
 
     def __aiter__(self) -> AsyncIterator[Mail]:
         return self._feed
-
-    def set_repeat(self, repeat: bool) -> None:
-        self._feed.repeat = repeat
 
     async def push(self, mail: Mail, frame: bytes, send: Callable[[bytes], Awaitable[bool]]) -> bool:
         """Sends the frame that holds the mail. Only one that was written counts as delivered."""
@@ -108,6 +110,28 @@ class Mailbox:
             self._instruments.acknowledged(removed, began)
             if by != "ack":
                 await self._store.registry.note_request(self._holder)
+
+    async def note_confirms(self) -> None:
+        """Its wallet can confirm mail, so from now on nothing weaker will do. A full registry must not fail an ack."""
+        if not self._holder.account.confirms:
+            with suppress(StoreFull):
+                await self._store.registry.change(self.id, lambda account: replace(account, confirms=True))
+
+    async def acknowledge_by_ping(self, sequences: Sequence[int], accepted_by: float) -> bool:
+        """Returns whether any of these messages was still there."""
+        await self.note_confirms()
+        found = await each(partial(self._store.mailboxes.entry_at, self.id), sequences)
+        if ids := [entry.id for entry in found if entry and entry.accepted <= accepted_by]:
+            await self.acknowledge(ids, "ping")
+        return bool(ids)
+
+    async def acknowledge_for_want_of_proof(self, message_ids: Sequence[str], by: Evidence) -> bool:
+        """Deletes mail that was only written out. Returns false, and keeps it, if the wallet has ever confirmed any."""
+        account = await self._store.registry.account(self.id, fresh=True)
+        if account is None or account.confirms:
+            return False
+        await self.acknowledge(message_ids, by)
+        return True
 
     @asynccontextmanager
     async def live(self, share: Share, *, backlog: bool, repeat: bool) -> AsyncIterator[LiveMail]:

@@ -59,6 +59,9 @@ class Socket(Protocol):
 
     def end_live(self, mailbox: str) -> None: ...
 
+    async def send(self, frame: bytes) -> bool:
+        """For a handler, whose frames go out before its reply."""
+
     async def round_trip(self) -> None:
         """Sends a ping frame, and returns when it is answered. The peer has then read every frame before it."""
 

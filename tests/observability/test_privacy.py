@@ -109,9 +109,12 @@ class V1Peers:
         eventually(lambda: not wallet.ask(PUSH.replace("set-", "get-"))["device_token"])
         assert wallet.ack([*wallet.fetch(), mark("message-id")]) == 0
         with wallet.socket() as implicit:
+            wallet.answers_pings = True
             wallet.go_implicit(implicit)
             assert wallet.forward(self.alias.base58, mark("implicit")).status == 200
             assert wallet.next_label(implicit) == mark("implicit")
+            wallet.answer({"@id": mark("ping id")})
+            wallet.answer(wallet.open(implicit.recv(30)))
             eventually(lambda: wallet.count() == 0)
         assert wallet.forward(self.agent.did, mark("posted")).status == 200
         eventually(

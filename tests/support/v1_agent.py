@@ -29,6 +29,10 @@ def letters(delivery):
     return [Letter(item["@id"], json.dumps(item["data"]["json"]).encode()) for item in attached]
 
 
+def is_ping(message):
+    return message.get("@type", "").endswith(PING)
+
+
 def key_in(response):
     """The key that the mediator chose for the connection, from any form of a handshake's response."""
     if signed := response.get("connection~sig"):
@@ -63,6 +67,8 @@ class V1Agent(Agent):
     def __init__(self, node, key=None, invitation_url=None, endpoint=None, **http_headers):
         self.node, self.key, self.endpoint = node, key or Keypair.generate(), endpoint
         self.did = self.key.public.did
+        # Credo answers the mediator's pings. The Kotlin and Swift frameworks do not.
+        self.answers_pings = False
         self.http_headers = {"Content-Type": ENCRYPTED_TYPE} | http_headers
         self.invitation = read_invitation(invitation_url or node.about["v1_invitation_url"])
         (service,) = self.invitation.get("services", [self.invitation])
@@ -86,6 +92,7 @@ class V1Agent(Agent):
     def at(self, node):
         other = V1Agent(node, self.key, endpoint=self.endpoint)
         other.mediator_key, other.routing_key = self.mediator_key, self.routing_key
+        other.answers_pings = self.answers_pings
         return other
 
     def handshake_request(self):
@@ -156,7 +163,14 @@ class V1Agent(Agent):
         return status
 
     def next_message(self, socket, seconds=30):
-        return self.open(socket.recv(seconds))
+        """The next frame that is no ping of the mediator's."""
+        while is_ping(message := self.open(socket.recv(seconds))):
+            if self.answers_pings:
+                self.answer(message)
+        return message
+
+    def answer(self, ping):
+        return self.request(PING + "_response", thid=ping["@id"])
 
     def next_label(self, socket, seconds=30):
         """A test's letter is no envelope, so the mediator puts it into one."""

@@ -57,7 +57,7 @@ def test_a_block_ends_delivery_and_removal_takes_the_connection_too(mediator):
         assert bob.next_label(socket) == "a"
         succeeds(mediator, "mailbox", "block", bob.key.public.base58)
         with pytest.raises(ConnectionClosed):
-            socket.recv(30)
+            bob.next_message(socket)
     assert bob.request(PICKUP + "status-request").problem == (403, "e.p.req.blocked")
     assert bob.forward(bob.did, "b").status == 404
     assert not granted(bob)

@@ -12,7 +12,7 @@ from mediator.didcomm.v1.keys import Keypair
 from support.agent import Agent, labels, letter
 from support.jetstream import events
 from support.proxy import Proxy
-from support.v1_agent import MEDIATION, PICKUP, PING, V1Agent, letters
+from support.v1_agent import MEDIATION, PICKUP, PING, V1Agent, is_ping, letters
 from support.waiting import eventually
 
 BATCH_PICKUP = "messagepickup/1.0/"
@@ -31,7 +31,7 @@ def stored(agent):
 
 def batch(agent, size=10):
     attached = agent.ask(BATCH_PICKUP + "batch-pickup", {"batch_size": size})["messages~attach"]
-    return [item["message"]["label"] for item in attached]
+    return [item["message"]["label"] for item in attached if "label" in item["message"]]
 
 
 def evidence(node, message_id):
@@ -166,7 +166,8 @@ def test_an_implicit_wallet_gets_its_backlog_in_order_and_then_new_mail(bob, med
         bob.go_implicit(socket)
         envelope = pack(b"{}", bob.key.public)
         bob.post(bob.wrap(bob.did, envelope))
-        assert socket.recv(30) == envelope
+        while (frame := socket.recv(30)) != envelope:
+            assert is_ping(bob.open(frame))
         eventually(lambda: stored(bob) == 0)
     assert evidence(mediator, oldest.id) == "socket"
 

@@ -1,28 +1,26 @@
-"""Pickup 1.0 (RFC 0212). It has no ack, so mail is deleted once the reply has been written to the wallet.
+"""Pickup 1.0 (RFC 0212). It has no ack, so a ping ends each batch, and the wallet's answer deletes the mail. For an
+account that has never answered one, the mail is deleted once the reply has been written.
 
 `list-pickup` is left out: it asks for messages by ids, which no message of the protocol tells before it delivers them.
 """
 
 from typing import Annotated, Any
 
-import anyio
-from cachetools import TTLCache
 from msgspec import Meta, Raw, Struct
 
+from bridge.concurrency import Locks
 from bridge.mail.record import Mail
+from mediator.didcomm.encoding import new_id
 from mediator.didcomm.v1.message import PREFIX, Outgoing, write_time
 from mediator.protocols import problems
 from mediator.protocols.accounts import Account
-from mediator.protocols.v1 import implicit
+from mediator.protocols.v1 import delivery_pings, implicit, replays
 from mediator.protocols.v1.request import Handler, V1Request
 
 PROTOCOL = f"{PREFIX}messagepickup/1.0"
-# After this long, a reply that was not confirmed is taken for lost, and its mail is handed out again.
-_HANDOVER_SECONDS = 5
-_LOOK_SECONDS = 0.5
-
-# The mailboxes whose mail this process is handing over, each with an event that is set when it has been deleted.
-_handing_over: TTLCache[str, anyio.Event] = TTLCache(100_000, _HANDOVER_SECONDS)
+# The size stands in a ping's id, which has little room.
+_LARGEST_BATCH = 2**16 - 1
+_locks = Locks()
 
 
 class _BatchPickup(Struct):
@@ -38,61 +36,86 @@ async def status_request(request: V1Request) -> Outgoing:
     return request.reply(f"{PROTOCOL}/status", fields)
 
 
+def _taker(request: V1Request, account: Account) -> str:
+    """By address too, so that a stranger's replay keeps no batch from the wallet."""
+    return request.services.keys.digest(
+        b"batch-taker", f"{account.mailbox.id} {request.peer.client}".encode()
+    )
+
+
 async def _hand_over(request: V1Request, account: Account, limit: int) -> list[Mail]:
-    """Credo asks again the moment that it has a batch. That request waits here until the batch is deleted."""
+    """Credo asks again the moment that it has a batch, and must not get the same mail."""
     if not request.has_return_route:
         raise problems.malformed("Pickup needs a return route.")
-    mailbox = account.mailbox
-    batch: list[Mail] = []
-    while earlier := _handing_over.get(mailbox.id):
-        with anyio.move_on_after(_LOOK_SECONDS):
-            await earlier.wait()
-    done = _handing_over[mailbox.id] = anyio.Event()
-
-    def release() -> None:
-        if _handing_over.get(mailbox.id) is done:
-            del _handing_over[mailbox.id]
-        done.set()
+    if not limit:
+        return []
+    mailbox, under_way, taker = account.mailbox, request.services.accounts.under_way, _taker(request, account)
+    stands_for_ack = await replays.may_stand_for_ack(request, account)
+    async with _locks[taker]:
+        if stands_for_ack:
+            await under_way.until_over(taker)
+        elif under_way.awaits(taker):
+            return []  # Waiting would stall a wallet that answers the ping only after this reply.
+        batch = await mailbox.fetch(limit, None, request.peer.room_for_mail)
+        sequences = [mail.entry.seq for mail in batch]
+        if stands_for_ack or account.record.confirms:
+            await under_way.change(taker, begun=sequences)
 
     async def delete() -> None:
-        try:
-            ids = [mail.entry.id for mail in batch]
-            await mailbox.acknowledge(ids, "socket" if request.peer.socket else "response")
-        finally:
-            release()
+        ids = [mail.entry.id for mail in batch]
+        if await mailbox.acknowledge_for_want_of_proof(ids, "socket" if request.peer.socket else "response"):
+            await under_way.change(taker, ended=sequences)
 
-    try:
-        batch = await mailbox.fetch(limit, None, request.peer.room_for_mail) if limit else []
-    finally:
-        if batch:
-            request.after_written = delete
-        else:
-            release()
+    if batch and stands_for_ack:
+        request.after_written = delete
     return batch
 
 
-def _attached(batch: list[Mail]) -> dict[str, Any]:
+def _batch(request: V1Request, account: Account, batch: list[Mail], size: int) -> Outgoing:
+    entries = [(mail.entry.id, mail.payload) for mail in batch]
+    if batch:
+        pings = delivery_pings.behind(request, account, [mail.entry for mail in batch], size)
+        entries += [(new_id(), ping) for ping in pings]
     # The RFC names the id `@id`, and Credo `id`.
-    return {
-        "messages~attach": [
-            {"@id": mail.entry.id, "id": mail.entry.id, "message": Raw(mail.payload)} for mail in batch
-        ]
-    }
+    attached = [{"@id": entry_id, "id": entry_id, "message": Raw(message)} for entry_id, message in entries]
+    return request.reply(f"{PROTOCOL}/batch", {"messages~attach": attached})
 
 
 async def batch_pickup(request: V1Request) -> Outgoing:
-    account, size = await request.account(), request.fields(_BatchPickup).batch_size
-    return request.reply(f"{PROTOCOL}/batch", _attached(await _hand_over(request, account, size)))
+    account, size = await request.account(), min(request.fields(_BatchPickup).batch_size, _LARGEST_BATCH)
+    return _batch(request, account, await _hand_over(request, account, size), size)
 
 
-async def noop(request: V1Request) -> None:
-    """Asks for implicit delivery. An HTTP response can carry only one message."""
+async def confirm(
+    request: V1Request, account: Account, confirmed: delivery_pings.Confirmed
+) -> Outgoing | None:
+    """Takes the answer to a batch's ping. The next batch is its reply, or a backlog would take a poll for each."""
+    under_way, taker, batch = request.services.accounts.under_way, _taker(request, account), []
+    deleted = await account.mailbox.acknowledge_by_ping(confirmed.sequences, confirmed.accepted_by)
+    if not deleted:
+        await under_way.change(taker, ended=confirmed.sequences)
+        return None
+    async with _locks[taker]:
+        if request.has_return_route and not under_way.awaits(taker, besides=confirmed.sequences):
+            batch = await account.mailbox.fetch(confirmed.batch_size, None, request.peer.room_for_mail)
+        # In one notice, so that no other node sees a gap between the two batches.
+        await under_way.change(taker, begun=[mail.entry.seq for mail in batch], ended=confirmed.sequences)
+    return _batch(request, account, batch, confirmed.batch_size) if batch else None
+
+
+async def noop(request: V1Request) -> Outgoing | None:
+    """Asks for implicit delivery. An HTTP response holds one message, so mail and its ping come as a batch."""
     account, socket = await request.account(), request.peer.socket
     if socket and request.has_return_route:
-        return await implicit.start(request, socket, account)
-    for mail in await _hand_over(request, account, 1):
-        request.bare_reply = implicit.as_frame(request, mail.payload)
-    return None
+        await implicit.start(request, socket, account)
+        return None
+    batch = await _hand_over(request, account, 1)
+    if account.record.confirms:
+        await replays.use_up(account, request.fingerprint)
+    if batch and request.after_written:
+        request.bare_reply = implicit.as_frame(request, batch[0].payload)
+        return None
+    return _batch(request, account, batch, 1) if batch else None
 
 
 HANDLERS: dict[str, Handler] = {

@@ -2,31 +2,38 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import anyio
 
 from mediator.protocols.request import Socket
 
+T = TypeVar("T")
+
 
 @asynccontextmanager
 async def confirming(
-    socket: Socket, on_read: Callable[[list[str]], Awaitable[None]]
-) -> AsyncIterator[Callable[[str], None]]:
-    """Gives a function to call with the id of each message that was written. Writing does not wait for the pings."""
-    written: list[str] = []
+    socket: Socket,
+    on_read: Callable[[list[T]], Awaitable[None]],
+    before_ping: Callable[[list[T]], Awaitable[None]] | None = None,
+) -> AsyncIterator[Callable[[T], None]]:
+    """Gives a function to call for each message that was written. Those of one round trip share the next ping."""
+    written: list[T] = []
 
     async def confirm() -> None:
-        while count := len(written):
+        while messages := written[:]:
+            if before_ping:
+                await before_ping(messages)
             await socket.round_trip()
-            await on_read(written[:count])
-            del written[:count]
+            await on_read(messages)
+            del written[: len(messages)]
 
     async with anyio.create_task_group() as tasks:
 
-        def note(message_id: str) -> None:
+        def note(message: T) -> None:
             if not written:
                 tasks.start_soon(confirm)
-            written.append(message_id)
+            written.append(message)
 
         yield note
         tasks.cancel_scope.cancel()

@@ -45,7 +45,7 @@ _HANDLERS: dict[str, Handler] = {
     # ACA-Py can be set to disclose its features to every new connection.
     f"{features.V2}/disclosures": _take_note,
 }
-_UNLIMITED = {*routing.HANDLERS, *pickup.HANDLERS, *batch_pickup.HANDLERS}
+_UNLIMITED = {*routing.HANDLERS, *pickup.HANDLERS, *batch_pickup.HANDLERS, ping.RESPONSE}
 
 
 def _known_type(message_type: str) -> str | None:

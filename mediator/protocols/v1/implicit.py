@@ -1,45 +1,49 @@
-"""Implicit delivery, which Bifold uses: after a ping on a socket, mail is written there as it is, with no ack.
+"""Implicit delivery, which Bifold uses: after a ping on a socket, mail is written there as it is.
 
-A message is deleted once a ping frame that follows it is answered. So what was written to a dead socket comes again.
-
-BC Wallet uses Pickup 2.0 beside this, from the same moment, over HTTP or a second socket and so perhaps on another
-node. To keep it from getting mail twice, an account is marked as implicit, and its pickups then give the socket a
-moment to take the mail. If none does, the wallet has changed its ways, and the mark is taken off.
+A ping of the mediator's follows the mail, and the wallet's answer deletes it. For an account that has never answered
+one, the answer to a ping frame does. Only an account's newest socket takes mail. Older ones stay open, since Credo
+reconnects at every close, but Credo may have stopped reading them.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from functools import partial
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from typing import TypeVar
 
 import anyio
-import msgspec
 
+from bridge.mail.record import Entry
 from mediator.didcomm.v1.envelope import looks_encrypted, pack
 from mediator.protocols.accounts import Account
 from mediator.protocols.mailbox import LiveMail
-from mediator.protocols.request import PushAll, SendFrame, Socket
+from mediator.protocols.request import SendFrame, Socket
+from mediator.protocols.v1 import delivery_pings, precedence, replays
 from mediator.protocols.v1.confirming import confirming
 from mediator.protocols.v1.request import V1Request
 
-IMPLICIT = "implicit"
-# Credo gives a pickup ten seconds in all.
-PRECEDENCE_SECONDS = 3.0
-# For the ack of a pickup that began before the account was marked.
+T = TypeVar("T")
+IMPLICIT = precedence.IMPLICIT
+
+# So many messages are written before the wallet must have confirmed them, or a slow one would get them all again.
+_WINDOW = 50
+# For the ack of a pickup that began before the account was marked as implicit.
 _SETTLE_SECONDS = 2.0
-_LOOK_SECONDS = 0.1
+# For the news of what an older socket has just been written.
+_NEWS_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
 
 
-class _Mark(msgspec.Struct, frozen=True):
-    """The part is there or it is not."""
-
-
 def _memory_key(account: Account) -> str:
-    return f"{IMPLICIT} {account.mailbox.id}"
+    return f"implicit {account.mailbox.id}"
+
+
+def _delivery_on(socket: Socket, account: Account) -> "_Delivery | None":
+    found = socket.memory.get(_memory_key(account))
+    return found if isinstance(found, _Delivery) and socket.is_live(account.mailbox.id) else None
 
 
 def runs_on(socket: Socket | None, account: Account) -> bool:
-    return socket is not None and socket.is_live(account.mailbox.id) and _memory_key(account) in socket.memory
+    return socket is not None and (found := _delivery_on(socket, account)) is not None and not found.outranked
 
 
 def forget(socket: Socket, account: Account) -> None:
@@ -52,92 +56,98 @@ def as_frame(request: V1Request, payload: bytes) -> bytes:
 
 
 async def start(request: V1Request, socket: Socket, account: Account) -> None:
-    if not socket.is_live(account.mailbox.id):
-        await socket.go_live(account.mailbox.id, _pushes(request, socket, account))
-        socket.memory[_memory_key(account)] = True
+    """Makes this the account's newest socket. One that is in Pickup 2.0's live mode stays in it."""
+    mailbox, delivery = account.mailbox.id, _delivery_on(socket, account)
+    if socket.is_live(mailbox) and delivery is None:
+        return await replays.use_up(account, request.fingerprint)
+    turn = await replays.take_turn(request, account)
+    if delivery is None or delivery.outranked:
+        socket.end_live(mailbox)
+        delivery = socket.memory[_memory_key(account)] = _Delivery(request, socket, account)
+        if turn and account.record.confirms:
+            # Awaited as mail is, so that the sockets which open at one moment agree on the newest before any begins.
+            await request.services.accounts.under_way.change(mailbox, begun=[-turn])
+        await socket.go_live(mailbox, nullcontext(delivery.run))
+    if turn:
+        delivery.turns.append(turn)
+        await socket.send(delivery_pings.for_socket(request, account, turn))
+    return None
 
 
-async def _is_marked(request: V1Request) -> bool:
-    account = await request.services.accounts.owned_by(request.sender_name)
-    return account is not None and IMPLICIT in account.record.parts
+async def confirm(request: V1Request, account: Account, confirmed: delivery_pings.Confirmed) -> None:
+    """Takes the answer to a ping that was written to a socket, on this node or another."""
+    if confirmed.turn:
+        await replays.prove(account, confirmed.turn)
+    await account.mailbox.acknowledge_by_ping(confirmed.sequences, confirmed.accepted_by)
+    await request.services.accounts.under_way.change(
+        account.mailbox.id, ended=confirmed.sequences or [-confirmed.turn]
+    )
 
 
-async def _mark(request: V1Request, account: Account) -> bool:
-    """Returns whether a pickup may be under way that does not know of the mark."""
-    with request.services.faults.reported("marking an account as implicit"):
-        if not await _is_marked(request):
-            await account.set_part(IMPLICIT, _Mark, lambda _: _Mark())
-            return await account.mailbox.count() > 0
-    return False
+class _Delivery:
+    """One account's implicit delivery on one socket."""
 
+    def __init__(self, request: V1Request, socket: Socket, account: Account) -> None:
+        # Those of this socket's last requests. It has none if the registry was too full to note any.
+        self.turns: deque[int] = deque(maxlen=4)
+        self.outranked = False
+        self._request = request
+        self._socket = socket
+        self._account = account
+        self._under_way = request.services.accounts.under_way
+        self._faults = request.services.faults
 
-async def _delete(request: V1Request, account: Account, message_ids: list[str]) -> None:
-    while True:
-        # A wallet often leaves right after its answer, which must not keep the mail from being deleted.
-        with (
-            anyio.CancelScope(shield=True),
-            request.services.faults.reported("deleting mail that a socket has taken"),
-        ):
-            await account.mailbox.acknowledge(message_ids, "socket")
-            break
-        await anyio.sleep(_RETRY_SECONDS)
-    await _mark(request, account)  # A pickup takes the mark off when the socket is slow.
+    async def run(self, send: SendFrame) -> None:
+        await anyio.sleep(_NEWS_SECONDS * (not self._account.record.confirms))
+        if await precedence.mark(self._request, self._account):
+            await anyio.sleep(_SETTLE_SECONDS)
+        await self._under_way.until_over(self._account.mailbox.id)
 
+        async def ask(mail: list[Entry]) -> None:
+            for ping in delivery_pings.behind(self._request, self._account, mail):
+                await send(ping)
 
-async def _push_all(
-    request: V1Request, socket: Socket, account: Account, live: LiveMail, send: SendFrame
-) -> None:
-    if await _mark(request, account):
-        await anyio.sleep(_SETTLE_SECONDS)
-    async with confirming(socket, partial(_delete, request, account)) as written:
+        async with confirming(self._socket, self._once_read, ask) as written:
+            async with self._account.mailbox.live(
+                self._request.peer.share, backlog=True, repeat=True
+            ) as live:
+                await self._push_all(live, send, written)
+            if self.outranked:
+                await anyio.sleep_forever()
+
+    async def _push_all(self, live: LiveMail, send: SendFrame, written: Callable[[Entry], None]) -> None:
+        mailbox, pushed = self._account.mailbox.id, 0
         async for mail in live:
-            if await live.push(mail, as_frame(request, mail.payload), send):
-                written(mail.entry.id)
+            sockets = await self._until_served(replays.sockets_of)
+            proven = sockets.proven in self.turns
+            # A newer socket that is not proven may be a stranger's. It outranks only those that are not either.
+            self.outranked = not proven and sockets.newest > max(self.turns, default=sockets.newest)
+            if self.outranked:
+                return
+            if proven or not self._account.record.confirms:
+                await self._under_way.change(mailbox, begun=[mail.entry.seq])
+            if await live.push(mail, as_frame(self._request, mail.payload), send):
+                written(mail.entry)
             del mail  # Or an idle socket would keep its last message in memory.
+            if (pushed := pushed + 1) % _WINDOW == 0:
+                await self._under_way.until_over(mailbox)
 
+    async def _until_served(self, work: Callable[[Account], Awaitable[T]]) -> T:
+        while True:
+            # A wallet often leaves right after its answer, which must not keep the mail from being deleted.
+            with anyio.CancelScope(shield=True), self._faults.reported("implicit delivery"):
+                return await work(self._account)
+            await anyio.sleep(_RETRY_SECONDS)
 
-@asynccontextmanager
-async def _pushes(request: V1Request, socket: Socket, account: Account) -> AsyncIterator[PushAll]:
-    async with account.mailbox.live(request.peer.share, backlog=True, repeat=False) as live:
-        yield partial(_push_all, request, socket, account, live)
+    async def _once_read(self, mail: list[Entry]) -> None:
+        """The socket has answered the ping frame behind this mail."""
 
+        async def delete(account: Account) -> None:
+            if await account.mailbox.acknowledge_for_want_of_proof([entry.id for entry in mail], "socket"):
+                await self._under_way.change(account.mailbox.id, ended=[entry.seq for entry in mail])
 
-async def _socket_takes(
-    request: V1Request, account: Account, is_taken: Callable[[], Awaitable[bool]]
-) -> bool:
-    deadline = anyio.current_time() + PRECEDENCE_SECONDS
-    while not await is_taken():
-        if anyio.current_time() > deadline:
-            with request.services.faults.reported("unmarking an account as implicit"):
-                await account.drop_part(IMPLICIT, _Mark)
-            return False
-        await anyio.sleep(_LOOK_SECONDS)
-    return True
-
-
-async def takes_mailbox(request: V1Request, account: Account) -> bool:
-    """Whether a pickup should find nothing, because an implicit socket is emptying the mailbox."""
-    if runs_on(request.peer.socket, account):
-        return True
-    if IMPLICIT not in account.record.parts:
-        return False
-    most = 0
-
-    async def is_shrinking() -> bool:
-        nonlocal most
-        count = await account.mailbox.count()
-        most = max(most, count)
-        return count == 0 or count < most
-
-    return await _socket_takes(request, account, is_shrinking)
-
-
-async def takes_message(request: V1Request, account: Account, message_id: str) -> bool:
-    """Whether live mode should pass over a message, because an implicit socket has taken it."""
-
-    async def is_gone() -> bool:
-        return not await account.mailbox.holds(message_id)
-
-    with request.services.faults.reported("asking whether a socket took a message"):
-        return await _is_marked(request) and await _socket_takes(request, account, is_gone)
-    return False
+        if self.turns and not self._account.record.confirms:
+            await self._until_served(delete)
+        await precedence.mark(
+            self._request, self._account
+        )  # A pickup takes the mark off when the socket is slow.

@@ -13,6 +13,7 @@ from mediator.outbound.parts import ENDPOINT, Endpoint
 from mediator.protocols import admission
 from mediator.protocols.accounts import Change
 from mediator.protocols.admission import MAX_PAGE, MAX_UPDATES
+from mediator.protocols.v1 import replays
 from mediator.protocols.v1.own_keys import find, shared_key
 from mediator.protocols.v1.request import Handler, V1Request, no_connection
 from mediator.protocols.v1.routing import name_of
@@ -58,9 +59,10 @@ async def mediate_request(request: V1Request) -> Outgoing:
     account = await admission.enrol(request, DIALECT, [connection.invitation_id], parts=parts)
     if account is None:
         return request.reply(f"{PROTOCOL}/mediate-deny")
-    await services.accounts.connections.keep(
-        request.opened.recipient.public.point, connection, account.mailbox.id
-    )
+    key = request.opened.recipient.public.point
+    await services.accounts.connections.keep(key, connection, account.mailbox.id)
+    for fingerprint in await services.accounts.early_requests.of(request.sender_name):
+        await replays.use_up(account, fingerprint)
     keys = services.identities.keys
     # The connection's own generation, so that an account depends on one generation only.
     routing_key = shared_key(keys.generations.get(connection.generation or 0, keys.current)).public

@@ -13,7 +13,7 @@ from mediator.didcomm.v1.message import PREFIX, Outgoing, new_message, write_tim
 from mediator.protocols import problems
 from mediator.protocols.accounts import Account
 from mediator.protocols.request import PushAll, SendFrame, Socket
-from mediator.protocols.v1 import implicit
+from mediator.protocols.v1 import implicit, precedence
 from mediator.protocols.v1.confirming import confirming
 from mediator.protocols.v1.request import Handler, V1Request
 from mediator.protocols.v1.routing import name_of
@@ -54,8 +54,12 @@ def _status(request: V1Request, account: Account, count: int, details: dict[str,
     return request.reply(f"{PROTOCOL}/status", {"message_count": count, "live_delivery": live, **details})
 
 
+async def _socket_takes_mailbox(request: V1Request, account: Account) -> bool:
+    return implicit.runs_on(request.peer.socket, account) or await precedence.takes_mailbox(request, account)
+
+
 async def _full_status(request: V1Request, account: Account, scope: _Scope) -> Outgoing:
-    if await implicit.takes_mailbox(request, account):
+    if await _socket_takes_mailbox(request, account):
         return _status(request, account, 0, scope.echo)
     waiting = await account.mailbox.summary(scope.name, exact_missed=False)
     details = scope.echo | {"total_bytes": waiting.bytes}
@@ -81,7 +85,7 @@ async def delivery_request(request: V1Request) -> Outgoing:
     if not asked.limit:
         return await _full_status(request, account, asked)
     batch = []
-    if not await implicit.takes_mailbox(request, account):
+    if not await _socket_takes_mailbox(request, account):
         batch = await account.mailbox.fetch(asked.limit, asked.name, request.peer.room_for_mail)
     for mail in batch:
         _pushed.pop(mail.entry.id, None)
@@ -97,6 +101,7 @@ def _came_live(message_id: str) -> bool:
 
 async def messages_received(request: V1Request) -> Outgoing | None:
     account, message_ids = await request.account(), request.fields(_Received).message_id_list
+    await account.mailbox.note_confirms()
     await account.mailbox.acknowledge(message_ids)
     count = await account.mailbox.count()
     if count and any(map(_came_live, message_ids)):
@@ -131,7 +136,7 @@ async def _pushes(request: V1Request, socket: Socket, account: Account) -> Async
     async def push_all(send: SendFrame) -> None:
         async with confirming(socket, remember) as written:
             async for mail in live:
-                if not await implicit.takes_message(request, account, mail.entry.id):
+                if not await precedence.takes_message(request, account, mail.entry.id):
                     frame = request.pack(new_message(f"{PROTOCOL}/delivery", _attached([mail])))
                     if await live.push(mail, frame, send):
                         written(mail.entry.id)

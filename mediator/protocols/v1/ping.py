@@ -2,12 +2,12 @@
 
 import msgspec
 
-from mediator.didcomm.v1.message import PREFIX, Outgoing
-from mediator.protocols.v1 import implicit
+from mediator.didcomm.v1.message import Outgoing
+from mediator.protocols.v1 import batch_pickup, delivery_pings, implicit, replays
 from mediator.protocols.v1.request import Handler, V1Request
 
-PROTOCOL = f"{PREFIX}trust_ping/1.0"
-PING = f"{PROTOCOL}/ping"
+PROTOCOL, PING = delivery_pings.PROTOCOL, delivery_pings.PING
+RESPONSE = f"{PROTOCOL}/ping_response"
 
 
 class _Ping(msgspec.Struct):
@@ -15,15 +15,29 @@ class _Ping(msgspec.Struct):
 
 
 async def ping(request: V1Request) -> Outgoing | None:
-    socket = request.peer.socket if request.message.return_route == "all" else None
-    request.starts_delivery = socket is not None
-    if (account := await request.account_if_any()) and socket:
+    asked, socket = request.fields(_Ping), request.peer.socket
+    could_start = request.message.return_route == "all" and request.is_on_connection
+    request.starts_delivery = could_start and socket is not None
+    account = await request.account_if_any()
+    if could_start and account is None:
+        # Such as the ping that ends a handshake. The account may have been opened while that was noted.
+        await request.services.accounts.early_requests.add(request.sender_name, request.fingerprint)
+        account = await request.account_if_any()
+    if could_start and account and socket:
         await implicit.start(request, socket, account)
-    return (
-        None
-        if request.fields(_Ping).response_requested is False
-        else request.reply(f"{PROTOCOL}/ping_response")
-    )
+    elif could_start and account:
+        await replays.use_up(account, request.fingerprint)
+    return None if asked.response_requested is False else request.reply(RESPONSE)
 
 
-HANDLERS: dict[str, Handler] = {PING: ping}
+async def ping_response(request: V1Request) -> Outgoing | None:
+    account = await request.account_if_any()
+    if not (account and (confirmed := delivery_pings.confirmed_by(request, account))):
+        return None
+    if confirmed.batch_size:
+        return await batch_pickup.confirm(request, account, confirmed)
+    await implicit.confirm(request, account, confirmed)
+    return None
+
+
+HANDLERS: dict[str, Handler] = {PING: ping, RESPONSE: ping_response}

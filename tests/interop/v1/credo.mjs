@@ -1,4 +1,5 @@
 // Unmodified Credo wallets. The argument names the version: 0.5 or 0.6.
+import { setTimeout } from "node:timers/promises";
 import { serve } from "../drivers/serve.mjs";
 import { credo, loggerOf } from "./credo-versions.mjs";
 
@@ -25,6 +26,16 @@ class Wallet {
     });
     await this.#agent.initialize();
     if (alsoLive) await this.#api.mediationRecipient.initiateMessagePickup(undefined, "PickUpV2LiveMode");
+  }
+
+  /** As BC Wallet has done. On a slow link, each call opens a socket of its own. */
+  async startPickupOften({ times }) {
+    const started = [];
+    for (let call = 0; call < times; call++) {
+      started.push(this.#api.mediationRecipient.initiateMessagePickup(undefined, "Implicit"));
+      await setTimeout(50);
+    }
+    await Promise.all(started);
   }
 
   async close() {

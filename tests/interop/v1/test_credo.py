@@ -1,6 +1,7 @@
 """Unmodified Credo 0.5 and 0.6, in the settings that wallets ship with."""
 
 import json
+from contextlib import closing
 
 import pytest
 from interop.interop_wallets import eventually
@@ -8,6 +9,7 @@ from interop.v1.v1_clients import CREDO_VERSIONS
 
 from mediator.didcomm.encoding import to_base64url
 from support.jetstream import events, stored_mail
+from support.proxy import Proxy
 from support.v1_agent import read_invitation
 from support.waiting import eventually as until
 
@@ -48,6 +50,50 @@ def test_mail_arrives_once_and_in_order_across_a_restart(credo, mediator, invita
     send("last")
     eventually(wallet.received, [*BACKLOG, "last"])
     assert wallet.grants() == 1
+
+
+@each_version
+@pytest.mark.parametrize("strategy", ["Implicit", "PickUpV1"])
+def test_mail_is_deleted_by_the_answer_to_a_ping(credo, start_mediator, invitation, version, strategy):
+    node = start_mediator()
+    wallet = credo(version, node.about["v1_invitation_url"], strategy=strategy)
+    send = credo(version, invitation).meet(wallet)
+    until(lambda: stored_mail(node.nats_url) == 0)
+    wallet.close()
+    # More than one ping names, and more than is written before an answer is awaited.
+    send(*(texts := [str(number) for number in range(60)]))
+    wallet.start()
+    eventually(wallet.received, texts)
+    until(lambda: len(events(node.nats_url, "delivery.acknowledged", by="ping")) >= len(texts))
+
+
+@each_version
+def test_three_sockets_at_once_bring_mail_once_and_lose_none_after_a_shutdown(
+    credo, make_mediator, invitation, cleanup, version
+):
+    node = make_mediator()
+    link = cleanup.enter_context(closing(Proxy(node.port)))
+    node.env["PUBLIC_URL"] = f"http://127.0.0.1:{link.port}"
+    wallet = credo(version, node.start().about["v1_invitation_url"])
+    send = credo(version, invitation).meet(wallet)
+    until(lambda: stored_mail(node.nats_url) == 0)
+    wallet.close()
+    send(*BACKLOG)
+    slow = link.lag(b"101 Switching Protocols", 0.5)
+    wallet.start(strategy="None")
+    wallet.startPickupOften(times=3)
+    send(*BURST)
+    eventually(wallet.received, BACKLOG + BURST)
+    until(lambda: stored_mail(node.nats_url) == 0)
+    assert (slow.held, wallet.received()) == (3, BACKLOG + BURST)
+
+    # Credo closes only its newest socket. The others still answer ping frames, and discard what comes.
+    wallet.close()
+    announced = len(events(node.nats_url, "delivery.waiting"))
+    send("while shut down")
+    until(lambda: len(events(node.nats_url, "delivery.waiting")) > announced)
+    wallet.start(strategy="Implicit")
+    eventually(wallet.received, ["while shut down"])
 
 
 @each_version

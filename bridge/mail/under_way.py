@@ -1,0 +1,76 @@
+"""Mail that some node has handed over, and whose receipt is expected any moment. It keeps a wallet from getting mail
+twice, and is no evidence for anything: a notice that is lost causes a repeat, or a short wait.
+"""
+
+import asyncio
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import anyio
+import msgspec
+from cachetools import TTLCache
+from nats.aio.msg import Msg
+
+from bridge import records
+from bridge.link.connection import Link
+
+# After so long with no news of a handover, its mail counts as not received.
+PATIENCE_SECONDS = 5.0
+_REMEMBERED = 100_000
+_LOOK_SECONDS = 0.25
+
+
+class _Notice(msgspec.Struct):
+    node: str
+    key: str
+    begun: list[int]
+    ended: list[int]
+
+
+@dataclass(slots=True)
+class _Handover:
+    awaited: set[int] = field(default_factory=set)
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class UnderWay:
+    """A key names who is taking the mail, and a number what is awaited, such as a message's sequence."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._subject = link.names.subject("under-way")
+        self._handovers: TTLCache[str, _Handover] = TTLCache(_REMEMBERED, PATIENCE_SECONDS)
+
+    async def listen(self) -> None:
+        await self._link.subscribe(self._subject, self._on_notice)
+
+    def awaits(self, key: str, besides: Collection[int] = ()) -> bool:
+        handover = self._handovers.get(key)
+        return handover is not None and not handover.awaited.issubset(besides)
+
+    async def until_over(self, key: str) -> None:
+        while handover := self._handovers.get(key):
+            with anyio.move_on_after(_LOOK_SECONDS):
+                await handover.over.wait()
+
+    async def change(self, key: str, *, begun: Collection[int] = (), ended: Collection[int] = ()) -> None:
+        if begun or ended:
+            self._apply(notice := _Notice(self._link.node, key, list(begun), list(ended)))
+            await self._link.tell(self._subject, records.encode(notice))
+
+    async def _on_notice(self, msg: Msg) -> None:
+        with self._link.faults.reported("hearing what mail is under way"):
+            if (notice := records.decode(msg.data, _Notice)).node != self._link.node:
+                self._apply(notice)
+
+    def _apply(self, notice: _Notice) -> None:
+        handover = self._handovers.get(notice.key) or _Handover()
+        # A replayed answer ends nothing, and must not prolong the wait.
+        if not notice.begun and handover.awaited.isdisjoint(notice.ended):
+            return
+        handover.awaited = handover.awaited.difference(notice.ended).union(notice.begun)
+        if handover.awaited:
+            self._handovers[notice.key] = handover
+        else:
+            self._handovers.pop(notice.key, None)
+            handover.over.set()

@@ -1,0 +1,74 @@
+"""Requests that begin a delivery without an ack. Anyone who has recorded one can send it again, so each works once."""
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from bridge.accounts.seen import Seen
+from bridge.errors import StoreFull
+from mediator.protocols import problems
+from mediator.protocols.accounts import Account
+from mediator.protocols.v1.request import V1Request
+
+_SOCKETS = "sockets"
+# A wallet that confirms nothing may poll every few seconds, and a replay would delete its mail. So many records share
+# its requests, which keeps each write small.
+_RECORDS_OF_REQUESTS = 16
+
+
+class Sockets(Seen, frozen=True):
+    """Each request for implicit delivery takes the next turn."""
+
+    newest: int = 0
+    # The last turn whose socket the wallet has shown to be its own, by answering a ping that was written there.
+    proven: int = 0
+
+
+async def _first_sight(account: Account, fingerprint: bytes) -> bool:
+    return await account.first_sight(f"requests-{fingerprint[-1] % _RECORDS_OF_REQUESTS}", fingerprint)
+
+
+async def may_stand_for_ack(request: V1Request, account: Account) -> bool:
+    """Whether mail may be deleted once it is written in answer: the account confirms nothing, and this is no replay."""
+    with suppress(StoreFull):
+        return not account.record.confirms and await _first_sight(account, request.fingerprint)
+    return False
+
+
+async def use_up(account: Account, fingerprint: bytes) -> None:
+    """For a request that came without a socket, and must not start a delivery on one later."""
+    with suppress(StoreFull):
+        await _note(account, fingerprint, 0)
+
+
+async def take_turn(request: V1Request, account: Account) -> int | None:
+    """Makes the request's socket the newest. None if the registry has no room to note that."""
+    try:
+        sockets = await _note(account, request.fingerprint, 1)
+    except StoreFull:
+        return None
+    if sockets is None:
+        raise problems.replayed()
+    return sockets.newest
+
+
+async def _note(account: Account, fingerprint: bytes, turns: int) -> Sockets | None:
+    """None for a replay."""
+
+    def noted(sockets: Sockets | None) -> Sockets | None:
+        if (sockets := sockets or Sockets()).has(fingerprint):
+            return None
+        return replace(sockets, marks=sockets.marks_with(fingerprint), newest=sockets.newest + turns)
+
+    if not (account.record.confirms or await _first_sight(account, fingerprint)):
+        return None
+    return await account.note(_SOCKETS, Sockets, noted)
+
+
+async def prove(account: Account, turn: int) -> None:
+    with suppress(StoreFull):
+        await account.note(_SOCKETS, Sockets, lambda s: s and replace(s, proven=max(s.proven, turn)))
+
+
+async def sockets_of(account: Account) -> Sockets:
+    return await account.part(_SOCKETS, Sockets) or Sockets()
