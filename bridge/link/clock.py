@@ -75,8 +75,9 @@ class Clock:
         begun = time_rule.at_start(self._readings(now, answers), record)
         self._offset += begun - now
         self._leaps = record.leaps if record else ()
-        if record and begun > record.time + FAR_SECONDS:
-            self._leaps = time_rule.moved(self._leaps, record.time, begun, downtime=True)
+        # Nothing proves that this much time has passed, so the clocks may yet come back.
+        if begun > (since := record.time if record else time.time()) + FAR_SECONDS:
+            self._leaps = time_rule.moved(self._leaps, since, begun, downtime=True)
         self.is_set = True
         self.set(answers)
 

@@ -105,3 +105,11 @@ def test_an_answer_that_a_frozen_node_reads_late_moves_nothing(monkeypatch):
     machine.go(DAY)
     machine.clock.set({"MAIL": Answer("", told, 0, DAY)})
     assert (machine.clock.now(), machine.clock.doubt) == (machine.wall, None)
+
+
+def test_a_store_made_on_a_server_that_was_ahead_of_its_node_takes_the_correction_at_once(monkeypatch):
+    machine, clock = Machine(monkeypatch), Clock()
+    clock.start({"MAIL": Answer("", machine.wall + FAR, 0, 0)}, None)
+    assert clock.now() == machine.wall + FAR
+    clock.set(machine.answers())
+    assert (clock.now(), clock.doubt, clock.far_behind) == (machine.wall, None, frozenset())
