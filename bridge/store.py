@@ -102,6 +102,7 @@ class Store:
         )
         # Again, for what a request that was already under way has written.
         await self._erase_records(mailbox, account.owner if account else None)
+        await self.registry.contests.forget(lambda contest: mailbox in (contest.holder, contest.asker))
         await self.registry.finish_removal(mailbox)
         return purged
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "demo": ("demo", "Show mail being held and collected, or the console with sample traffic."),
     "status": ("status", "Show how much mail waits, and what needs attention."),
     "mailbox": ("mailbox", "List, inspect, limit, purge, block and remove mailboxes."),
+    "names": ("names", "List contested DIDs and keys, and free one from its holder."),
     "events": ("events", "Print or follow the delivery log."),
     "webhooks": ("webhooks", "List webhook attempts, and replay those that failed."),
     "tokens": ("tokens", "Make, list and revoke tokens for the API and the console."),

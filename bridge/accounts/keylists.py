@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from bridge.accounts.cache import RACE_TRIES, RegistryCache
-from bridge.accounts.records import Recipient, Route, RouteRecord
+from bridge.accounts.records import NOBODY, Holding, Recipient, Route, RouteRecord
 from bridge.accounts.registry import Registry
 from bridge.concurrency import Locks, each
 from bridge.errors import Conflict, StoreError
@@ -24,6 +24,8 @@ Result = Literal["success", "no_change", "taken", "over_limit"]
 
 REMEMBERED_UPDATES = 8192
 FORMER_NAMES = 1000
+# How long a freed name is kept from the account that lost it.
+BARRED_SECONDS = 30 * 86_400
 # A forgeable update may fill one part in this many of the room that is left. A forger has one update for each message
 # that the wallet has written to it.
 _FORGEABLE_PARTS = 1000
@@ -38,7 +40,7 @@ class Keylist(msgspec.Struct):
     registered: list[bytes] = msgspec.field(default_factory=list, name="addresses")
     # Names that it has removed, oldest first. Nobody else can register them.
     reserved: list[bytes] = []
-    # Names that have signed in to the account, before or since a rotation.
+    # Names that have signed in to the account, before or since a rotation, and those freed from it.
     former: list[bytes] = []
     # Marks of the updates that were applied, newer and older, and when each lot began.
     marks: bytes = b""
@@ -135,17 +137,20 @@ class Keylists:
             if unknown := new - {bytes.fromhex(owner.name_hash)}:
                 stored = await self._rewrite(mailbox, lambda k: k.reserve(unknown), len(unknown), stored)
             results, registered, reserved = list[Result](), {}, dict.fromkeys(new, False)
+            holders: dict[str, str] = {}
             for update in updates:
                 name = bytes.fromhex(update.name_hash)
                 if forgeable and name in listed:
                     results.append("no_change")  # Not even its spelling changes.
                     continue
-                result, ours = await self._apply(owner, update, name in listed, len(listed))
+                result, ours = await self._apply(owner, update, name in listed, len(listed), holders)
                 results.append(result)
                 if ours or result == "no_change":
                     reserved.pop(name, None)
                     registered[name], reserved[name] = update.add, ours and not update.add
                     (listed.add if update.add else listed.discard)(name)
+                elif result == "taken" and name in listed:
+                    registered[name] = False  # It was lost while an earlier update was listing it.
 
             def finish(keylist: Keylist) -> None:
                 keylist.registered = _changed(keylist.registered, registered)
@@ -156,12 +161,16 @@ class Keylists:
                 keylist.remember(mark, self._records.link.clock.now())
 
             await self._rewrite(mailbox, finish, stored=stored)
+        if holders:
+            await self._registry.contests.note(holders, mailbox)
         if not all(registered.values()):
             await self._records.spread()
         return results
 
-    async def _apply(self, owner: Recipient, update: Update, known: bool, count: int) -> tuple[Result, bool]:
-        """Also tells whether the name's route now leads to this account."""
+    async def _apply(
+        self, owner: Recipient, update: Update, known: bool, count: int, holders: dict[str, str]
+    ) -> tuple[Result, bool]:
+        """Also tells whether the name's route now leads to this account. If another has it, `holders` gains that."""
         key, alias = f"route.{update.name_hash}", self._registry.alias_hash(update.name)
         if update.add and not known and count >= self._limit:
             return "over_limit", False
@@ -171,7 +180,14 @@ class Keylists:
                 if not update.add:
                     return "no_change", False
                 held = await self._registry.holder(update.name_hash)
-                if held and held[0].mailbox != owner.mailbox:
+                if held and held.route.mailbox != owner.mailbox:
+                    holders[held.name_hash] = held.route.mailbox
+                    return "taken", False
+                if (
+                    route
+                    and route.freed_from == owner.mailbox
+                    and self._records.link.clock.now() < route.freed_at + BARRED_SECONDS
+                ):
                     return "taken", False
                 wanted = RouteRecord(owner.mailbox, name=update.name, alias=alias)
             else:
@@ -219,7 +235,7 @@ class Keylists:
         await self._rewrite(mailbox, add)
 
     async def strike(self, mailbox: str, name_hash: str) -> None:
-        """Takes off the list a name that has gone to the holder of its keys."""
+        """Takes off the list a name that the account has lost."""
         gone = {bytes.fromhex(name_hash): False}
 
         def remove(keylist: Keylist) -> None:
@@ -227,6 +243,39 @@ class Keylists:
             keylist.reserved = _changed(keylist.reserved, gone)
 
         await self._rewrite(mailbox, remove)
+
+    async def free(self, mailbox: str, name_hash: str) -> bool:
+        """Takes a name from this account. Returns false unless it holds the name, and without proof."""
+        registry, now = self._registry, self._records.link.clock.now()
+        held = await registry.holder(name_hash)
+        if not held or held.route.mailbox != mailbox or held.is_proven:
+            return False
+        # The route is replaced, not deleted: it is what stops the holder from registering the name again.
+        nobodys = RouteRecord(NOBODY, active=False, signs_in=False, freed_from=mailbox, freed_at=now)
+        alias = held.route.alias
+
+        def freed(route: RouteRecord | None) -> RouteRecord | None:
+            if route is None or route.mailbox != mailbox or Holding(name_hash, route, held.account).is_proven:
+                return None
+            return replace(nobodys, alias=alias)
+
+        await self.reserve(mailbox, (), former=[bytes.fromhex(name) for name in (name_hash, alias) if name])
+        await self.strike(mailbox, name_hash)
+        if alias:
+            await self._records.change(
+                f"route.{alias}",
+                RouteRecord,
+                lambda route: None if route and not route.freed_from else nobodys,
+            )
+        if not await self._records.change(f"route.{name_hash}", RouteRecord, freed):
+            return False
+        await self._records.spread()
+        # Again, since an update that was under way may have listed it anew.
+        await self.strike(mailbox, name_hash)
+        await registry.contests.forget(
+            lambda contest: (contest.name_hash, contest.holder) == (name_hash, mailbox)
+        )
+        return True
 
     async def page(self, mailbox: str, offset: int, limit: int) -> tuple[list[str], int]:
         """Names in the order of registration, and how many there are in all."""
@@ -244,7 +293,7 @@ class Keylists:
         own = {
             name: (route, seq)
             for name, (route, seq) in zip(names, await self._routes(names), strict=True)
-            if route and route.mailbox == mailbox
+            if route and mailbox in (route.mailbox, route.freed_from)
         }
         aliases = {name: route.alias for name, (route, _) in own.items() if route.alias}
         await each(self._records.delete, [f"alias.{alias}" for alias in aliases.values()])

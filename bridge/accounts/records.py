@@ -9,6 +9,9 @@ import msgspec
 
 from bridge.records import FIRST_GENERATION, Unknown
 
+# A mailbox that no account has.
+NOBODY = "0" * 16
+
 
 class Account(msgspec.Struct, frozen=True, gc=False):
     # The hash of the name that signs in.
@@ -66,6 +69,9 @@ class RouteRecord(Route, frozen=True, gc=False):
     signs_in: bool | None = None
     # The hash of the name's alias, if it has one. The alias goes when the route does.
     alias: str = ""
+    # In the route of a name that an operator has freed: the mailbox that lost it, and when. It leads to `NOBODY`.
+    freed_from: str = ""
+    freed_at: float = 0.0
     unknown: Unknown = {}
 
     @property
@@ -78,6 +84,20 @@ class Alias(msgspec.Struct, frozen=True, gc=False):
     """A short name that follows from a long one, such as the did:peer:3 of a did:peer:2."""
 
     name_hash: str
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    """A name, and the account that has it in any way."""
+
+    name_hash: str
+    route: RouteRecord
+    account: Account
+
+    @property
+    def is_proven(self) -> bool:
+        """The account signs in with the name, or once did."""
+        return self.account.owner == self.name_hash or self.route.is_owners or self.route.retired
 
 
 @dataclass(slots=True)

@@ -12,8 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from bridge.accounts.cache import RACE_TRIES, RegistryCache
+from bridge.accounts.contests import Contests
 from bridge.accounts.records import Account as Account
-from bridge.accounts.records import AccountRecord, Alias, Route, RouteRecord
+from bridge.accounts.records import AccountRecord, Alias, Holding, Route, RouteRecord
 from bridge.accounts.records import Recipient as Recipient
 from bridge.errors import Conflict, StoreError
 from bridge.records import StoreKeys
@@ -44,6 +45,7 @@ class Taken(StoreError):
 class Registry:
     def __init__(self, records: RegistryCache, keys: StoreKeys, alias_of: AliasOf) -> None:
         self.records = records
+        self.contests = Contests(records)
         self._keys = keys
         self._alias_of = alias_of
         self._clock = records.link.clock
@@ -58,12 +60,23 @@ class Registry:
         account = await self.records.cached(f"account.{mailbox}", Account, fresh=fresh)
         return account if account and not account.removed else None
 
-    async def holder(self, name_hash: str) -> tuple[Route, Account] | None:
-        """The account that a name belongs to in any way, even if only reserved."""
+    async def holder(self, name_hash: str) -> Holding | None:
+        """Who has a name, even if only reserved. For an alias, that may be who has the name behind it."""
         route, _, account = await self._current(name_hash)
         if not account and (long := await self.behind_alias(name_hash)):
-            route, _, account = await self._current(long)
-        return (route, account) if route and account else None
+            name_hash, (route, _, account) = long, await self._current(long)
+        return Holding(name_hash, route, account) if route and account else None
+
+    async def holds_without_proof(self, mailbox: str, name_hash: str) -> bool:
+        """From the cache, for figures that are asked for often."""
+        route, account = await self.records.cached(f"route.{name_hash}", Route), await self.account(mailbox)
+        return bool(
+            route
+            and account
+            and route.mailbox == mailbox
+            and not route.retired
+            and account.owner != name_hash
+        )
 
     def alias_hash(self, name: str) -> str:
         return self.hash_name(alias) if name and (alias := self._alias_of(name)) else ""
@@ -152,10 +165,11 @@ class Registry:
             route, revision, holder = await self._current(name_hash)
             if route and holder and holder.owner == name_hash:
                 return Recipient(route.mailbox, name_hash, holder), None
-            if route and holder and (route.retired or holder.blocked):
+            if route and holder and route.retired:
                 raise Withheld
-            if holder and not may_take:
-                raise Taken
+            if route and holder and (holder.blocked or not may_take):
+                await self.contests.note({name_hash: route.mailbox}, None)
+                raise Withheld if holder.blocked else Taken
             mailbox, alias = secrets.token_hex(8), self.alias_hash(name)
             account = AccountRecord(
                 name_hash,
@@ -187,6 +201,8 @@ class Registry:
         route, revision, holder = await self._current(name_hash)
         other = holder if route and route.mailbox != prior.mailbox else None
         if (route and holder and route.retired) or (other and (other.owner == name_hash or other.blocked)):
+            if route and other:
+                await self.contests.note({name_hash: route.mailbox}, prior.mailbox)
             raise Taken
         kept = route if route and route.mailbox == prior.mailbox else RouteRecord(prior.mailbox)
         await self.records.write(f"route.{name_hash}", replace(kept, active=True, signs_in=True), revision)

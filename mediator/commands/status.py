@@ -7,7 +7,7 @@ from mediator.commands.formats import print_facts, printable
 from mediator.commands.remote import AsJson, NotNow, Remote, print_json
 from mediator.config.sizes import size
 from mediator.operator.shapes import Health, Status
-from mediator.operator.wording import advice, history, units
+from mediator.operator.wording import advice, contests, history, units
 
 
 def status(as_json: AsJson = False) -> None:
@@ -58,6 +58,8 @@ def _print_troubles(overview: Status, *, writing: bool) -> None:
         (trouble, advice.STATES[state].advice, f"mailbox list --state {state}")
         for state, trouble in advice.troubles(overview)
     ]
+    if contested := overview.contested_names:
+        troubles.append((contests.contested(contested), contests.ADVICE, "names list"))
     if failing := overview.failing_endpoints:
         troubles.insert(
             0, (advice.failing_endpoints(failing), advice.ENDPOINT_ADVICE, "events --type endpoint.failed")

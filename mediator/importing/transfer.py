@@ -111,7 +111,7 @@ class Transfer:
         registry, updates = self._store.registry, []
         for name, spelling in wallet.routed.items():
             held = await registry.holder(name_hash := registry.hash_name(name))
-            was_removed_here = held and held[0].mailbox == owner.mailbox and not held[0].active
+            was_removed_here = held and held.route.mailbox == owner.mailbox and not held.route.active
             if not was_removed_here:
                 updates.append(Update(name_hash, spelling, True))
         results = await self._store.keylists.update(owner, updates, b"", None) if updates else []

@@ -16,7 +16,7 @@ from bridge.events.bookkeeper.questions import Question
 from bridge.store import Store
 from mediator.operator import inputs
 from mediator.operator.access import Access
-from mediator.operator.operations import accounts, admission, figures, tokens, unheard, webhooks
+from mediator.operator.operations import accounts, admission, figures, names, tokens, unheard, webhooks
 from mediator.operator.operations.call import SCOPES, Call
 from mediator.operator.sessions import Sessions
 from mediator.operator.shapes import API, TIME_HEADER, Problem
@@ -62,6 +62,9 @@ ENDPOINTS = (
     Endpoint("POST", "/mailboxes/{mailbox}/unblock", accounts.unblock),
     Endpoint("POST", "/mailboxes/{mailbox}/limits", accounts.set_limits),
     Endpoint("POST", "/lookup", accounts.lookup),
+    Endpoint("GET", "/names", names.names),
+    Endpoint("GET", "/names/{name}", names.name),
+    Endpoint("POST", "/names/{name}/free", names.free_name),
     Endpoint("GET", "/unheard", unheard.unheard),
     Endpoint("POST", "/unheard/remove", unheard.remove_unheard),
     Endpoint("GET", "/messages/{message}", figures.timeline),

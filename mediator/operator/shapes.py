@@ -37,6 +37,7 @@ Action = Literal[
     "block",
     "unblock",
     "set_limits",
+    "free_name",
     "replay",
     "invite",
     "create_token",
@@ -53,6 +54,9 @@ TokenName = Annotated[
         max_length=40,
         description="Up to 40 letters, digits, dots, hyphens and underscores, with a letter or digit first.",
     ),
+]
+NameId = Annotated[
+    str, Meta(pattern="^[0-9a-f]{32}$", max_length=32, description="A name's id: 32 hexadecimal digits.")
 ]
 Days = Annotated[float, Meta(ge=1, le=3650)]
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -79,6 +83,41 @@ class Holder(Struct):
     routed: Annotated[
         bool, Meta(description="False once the wallet has unregistered it: its mail is refused.")
     ]
+    name: Annotated[str, Meta(description="The id under which `/names` knows the DID or key.")] = ""
+
+
+class Asked(Struct):
+    mailbox: Annotated[str | None, Meta(description="Null for a wallet that tried to enrol with the name.")]
+    first: datetime
+    last: Annotated[datetime, Meta(description="To a minute.")]
+
+
+class Name(Struct):
+    """A DID or v1 key, which is not shown. `/lookup` gives the id of one that you know."""
+
+    id: str
+    holder: Annotated[str, Meta(description="The mailbox that has it.")]
+    blocked: Annotated[bool, Meta(description="Whether the holder is.")]
+    proven: Annotated[bool, Meta(description="The holder signs in with it, or once did. It cannot be freed.")]
+    asked: Annotated[list[Asked], Meta(description="Who was refused it, the latest first.")]
+
+
+class Names(Struct):
+    names: list[Name]
+
+
+class NameQuestion(Question, frozen=True):
+    name: NameId
+
+
+class FreeingQuestion(Question, frozen=True):
+    name: NameId
+    holder: Annotated[MailboxId, Meta(title="The `holder` that you saw")]
+
+
+class Freed(Struct):
+    name: str
+    mailbox: Annotated[str, Meta(description="The one that held it.")]
 
 
 class PostFailure(Struct):
@@ -123,6 +162,7 @@ class Device(Struct):
 
 class Status(Overview, kw_only=True):
     failing_endpoints: Annotated[int, Meta(description="Accounts whose endpoints do not take their mail.")]
+    contested_names: Annotated[int, Meta(description="Those of `/names` that are held without proof.")] = 0
 
 
 class DeletionQuestion(Question, frozen=True):

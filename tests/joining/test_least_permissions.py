@@ -173,6 +173,11 @@ def test_everything_runs_under_the_least_permissions(site, start_nodes, receiver
     operate("GET", "/messages/{message}", message=pushed[0].id)
     assert operate("POST", "/mailboxes/{mailbox}/purge", mailbox=mailbox)["purged"] == 3
     operate("POST", "/unheard/remove", {"days": 1, "mailboxes": {mailbox: None}})
+    bob.update("did:example:wanted", "add")
+    name = operate("POST", "/lookup", {"did": "did:example:wanted"})["name"]
+    operate("GET", "/names")
+    operate("GET", "/names/{name}", name=name)
+    operate("POST", "/names/{name}/free?holder={mailbox}", name=name, mailbox=mailbox)
     operate("POST", "/invitations")
     operate("POST", "/tokens", {"name": "brief", "scopes": ["read"]})
     operate("DELETE", "/tokens/{name}", name="brief")

@@ -10,7 +10,7 @@ import pytest
 from operator_tools import Operator
 from playwright.sync_api import expect
 
-from support.agent import Agent
+from support.agent import MEDIATION, Agent
 from support.node import clean_environment
 from support.waiting import eventually
 
@@ -18,7 +18,7 @@ pytest_plugins = ["support.browser"]
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=30_000)
 
-SECTIONS = ("/", "/mailboxes", "/log", "/webhooks", "/invitations", "/tokens", "/keys")
+SECTIONS = ("/", "/mailboxes", "/log", "/webhooks", "/invitations", "/tokens", "/keys", "/names")
 
 
 @pytest.fixture
@@ -302,6 +302,28 @@ def test_limits_tokens_invitations_and_bulk_removal(page, operator):
     assert operator.lookup(agent.did).status == 404
 
 
+def test_a_contested_name_is_found_and_freed(page, operator):
+    (stranger, holder), wallet = operator.enrol(), Agent(operator.node)
+    stranger.update(wallet.did, "add")
+    operator.call("POST", f"/mailboxes/{holder}/block")
+    assert wallet.ask(MEDIATION + "mediate-request").type.endswith("deny")
+    sign_in(page, operator)
+    page.get_by_role("link", name="contested").click()
+    expect(page.get_by_role("row").filter(has_text=holder)).to_contain_text(
+        "a wallet that enrols with its keys"
+    )
+    page.get_by_label("DID or v1 key").fill("did:example:nobody")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("No account has this DID")
+    page.get_by_label("DID or v1 key").fill(wallet.did)
+    page.keyboard.press("Enter")
+    expect(page.locator("main")).to_contain_text(f"Mailbox {holder} holds it, and is blocked")
+    page.get_by_role("button", name="Free this name").click()
+    expect(page.get_by_role("status")).to_contain_text(f"Freed the name from mailbox {holder}")
+    expect(page.get_by_role("row").filter(has_text=holder)).to_have_count(0)
+    assert wallet.ask(MEDIATION + "mediate-request").type.endswith("grant")
+
+
 def test_an_action_after_signing_out_elsewhere_is_not_dropped_in_silence(page, operator):
     agent, mailbox = operator.enrol(1)
     sign_in(page, operator, f"/mailboxes/{mailbox}/purge")
@@ -339,10 +361,13 @@ def test_every_page_fits_a_phone_in_light_and_dark(page, operator):
     )
     operator.with_token("a-name-" + "w" * 33, "read", "device", "invite")
     operator.last_heard(mailbox, 500)
+    wanted = Agent(operator.node).did
+    assert [operator.enrol()[0].update(wanted, "add") for _ in range(2)] == ["success", "client_error"]
+    name = operator.lookup(wanted).json["name"]
     of_mailbox = [
         f"/mailboxes/{part}" for part in (mailbox, f"{mailbox}/remove", f"{mailbox}/limits", "unheard")
     ]
-    for path in (*SECTIONS, *of_mailbox, f"/messages/{message}"):
+    for path in (*SECTIONS, *of_mailbox, f"/messages/{message}", f"/names/{name}"):
         assert page.goto(operator.node.operator_url + path).status == 200
         assert page.evaluate(too_wide) == 0, path
 

@@ -62,14 +62,21 @@ def test_the_document_describes_every_route_and_its_real_answers(operator):
     agent.request(FCM + "set-device-info", {"device_token": "the-device", "device_platform": "android"})
     bodies = {"/lookup": {"did": agent.did}, "/tokens": {"name": "documented", "scopes": ["read"]}}
     bodies["/unheard/remove"] = {"days": 30, "mailboxes": {mailbox: None}}
+    wanted = Agent(operator.node).did
+    agent.update(wanted, "add"), Agent.enrolled(operator.node).update(wanted, "add")
+    name = operator.lookup(wanted).json["name"]
+    queries = {"/unheard": {"days": 30}, f"/names/{name}/free": {"holder": mailbox}}
     # Reading comes first, and removal last.
     for method, path in sorted(described, key=lambda route: ("get", "post", "delete").index(route[0])):
         operation = document["paths"][path][method]
         target = path.removeprefix("/api/v1").format(
-            mailbox=mailbox, message=message, position=position, name="documented"
+            mailbox=mailbox,
+            message=message,
+            position=position,
+            name=name if "/names/" in path else "documented",
         )
         body = bodies.get(target, {}) if "requestBody" in operation else None
-        reply = operator.call(method.upper(), target, body, **{"days": 30} if target == "/unheard" else {})
+        reply = operator.call(method.upper(), target, body, **queries.get(target, {}))
         assert reply.status == 200, (path, reply.text)
         schema = operation["responses"]["200"]["content"][reply.headers["Content-Type"]]["schema"]
         Draft202012Validator(schema | {"components": document["components"]}).validate(reply.json)
@@ -153,11 +160,14 @@ def test_lookup_by_did(operator):
         "mailbox": mailbox,
         "relation": "owner",
         "routed": True,
+        "name": operator.lookup(agent.did).json["name"],
     }
     agent.update(other, "add")
-    assert operator.lookup(other).json == {"mailbox": mailbox, "relation": "registered", "routed": True}
+    same = {"mailbox": mailbox, "name": operator.lookup(other).json["name"]}
+    assert same["name"] != operator.lookup(agent.did).json["name"]
+    assert operator.lookup(other).json == same | {"relation": "registered", "routed": True}
     agent.update(other, "remove")
-    assert operator.lookup(other).json == {"mailbox": mailbox, "relation": "reserved", "routed": False}
+    assert operator.lookup(other).json == same | {"relation": "reserved", "routed": False}
     agent.update(agent.did, "remove")
     assert operator.lookup(agent.did).json["routed"] == (agent.forward(agent.did, "own").status == 200)
     assert agent.did not in operator.node.log

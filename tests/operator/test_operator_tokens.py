@@ -21,7 +21,7 @@ ALLOWED = {
         f"GET /{path}"
         for path in (
             *("health", "overview", "mailboxes", "unheard", "events", "webhooks", "messages/{message}"),
-            "keys",
+            *("keys", "names", "names/{name}"),
             *("mailboxes/{mailbox}", "mailboxes/{mailbox}/messages"),
         )
     },

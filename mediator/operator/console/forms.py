@@ -11,9 +11,9 @@ from bridge.events.bookkeeper import questions as q
 from mediator.operator import shapes, typed
 from mediator.operator.console.pages import Given, Page, link
 from mediator.operator.inputs import converted, picked
-from mediator.operator.operations import accounts, admission, figures, tokens, unheard, webhooks
+from mediator.operator.operations import accounts, admission, figures, names, tokens, unheard, webhooks
 from mediator.operator.operations.call import Call
-from mediator.operator.wording import actions
+from mediator.operator.wording import actions, contests
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +67,16 @@ async def _remove_unheard(call: Call, given: Given) -> Outcome:
     return Outcome("/mailboxes/unheard", actions.unheard_removed(done))
 
 
+async def _find_name(call: Call, given: Given) -> Outcome:
+    return Outcome(f"/names/{(await accounts.lookup(call, shapes.Lookup(given.get('did', '')))).name}")
+
+
+async def _free_name(call: Call, given: Given) -> Outcome:
+    return Outcome(
+        "/names", contests.freed(await names.free_name(call, picked(given, shapes.FreeingQuestion)))
+    )
+
+
 async def _replay(call: Call, given: Given) -> Outcome:
     result = await webhooks.replay(call, picked(given, shapes.AttemptQuestion))
     return Outcome("/webhooks", actions.replaying(result), result.queued)
@@ -116,6 +126,8 @@ FORMS: dict[str, Act] = {
     "/mailboxes/unheard": _remove_unheard,
     "/mailboxes/{mailbox}/limits": _set_limits,
     "/mailboxes/{mailbox}/{action}": _act,
+    "/names": _find_name,
+    "/names/{name}": _free_name,
     "/webhooks/{position}/replay": _replay,
     "/webhooks/replay": _replay_all,
     "/invitations": _invite,

@@ -26,7 +26,7 @@ from mediator.operator.console import forms, pages
 from mediator.operator.console.pages import Given, Page, link
 from mediator.operator.operations.call import Call
 from mediator.operator.sessions import Notice, Session, Sessions, check_csrf, check_origin
-from mediator.operator.wording import actions, advice, history, units
+from mediator.operator.wording import actions, advice, contests, history, units
 from mediator.protocols.request import Services
 
 _HERE = Path(__file__).parent
@@ -78,6 +78,7 @@ class Console:
         self._templates.globals.update(
             actions=actions,
             advice=advice,
+            contests=contests,
             history=history,
             units=units,
             size=size,

@@ -10,7 +10,7 @@ from bridge.events.bookkeeper.series import WINDOWS
 from mediator.operator import shapes, typed
 from mediator.operator.console import charts
 from mediator.operator.inputs import picked
-from mediator.operator.operations import accounts, admission, figures, tokens, unheard, webhooks
+from mediator.operator.operations import accounts, admission, figures, names, tokens, unheard, webhooks
 from mediator.operator.operations.call import Call
 from mediator.operator.wording import actions, history
 
@@ -96,6 +96,14 @@ async def _unheard(call: Call, given: Given) -> Page:
     return Page("unheard", question=question, page=await unheard.unheard(call, question))
 
 
+async def _names(call: Call, given: Given) -> Page:
+    return Page("names", names=(await names.names(call)).names, did=given.get("did", ""))
+
+
+async def _name(call: Call, given: Given) -> Page:
+    return Page("name", name=await names.name(call, picked(given, shapes.NameQuestion)))
+
+
 async def _message(call: Call, given: Given) -> Page:
     return Page("message", timeline=await figures.timeline(call, picked(given, q.TimelineQuestion)))
 
@@ -153,6 +161,8 @@ PAGES = {
     "/mailboxes/{mailbox}": _mailbox,
     "/mailboxes/{mailbox}/limits": _limits,
     "/mailboxes/{mailbox}/{action}": _confirm,
+    "/names": _names,
+    "/names/{name}": _name,
     "/messages/{message}": _message,
     "/log": _log,
     "/webhooks": _webhooks,

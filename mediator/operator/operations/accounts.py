@@ -30,10 +30,12 @@ async def lookup(call: Call, wanted: shapes.Lookup) -> shapes.Holder:
         raise HTTPException(400, "That is neither a DID nor a key in base58.") from error
     if not (held := await registry.holder(name_hash)):
         raise HTTPException(404, "No account has this DID or key.")
-    route, account = held
-    if account.owner == name_hash:
-        return shapes.Holder(route.mailbox, "owner", route.active)
-    return shapes.Holder(route.mailbox, "registered" if route.active else "reserved", route.active)
+    route = held.route
+    if held.account.owner == name_hash:
+        return shapes.Holder(route.mailbox, "owner", route.active, held.name_hash)
+    return shapes.Holder(
+        route.mailbox, "registered" if route.active else "reserved", route.active, held.name_hash
+    )
 
 
 @needs("read")

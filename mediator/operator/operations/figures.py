@@ -6,6 +6,7 @@ from bridge.events.bookkeeper import questions as q
 from bridge.mail.receipts import message_named
 from mediator.operator import shapes
 from mediator.operator.operations.call import Call, needs
+from mediator.operator.operations.names import count_contested
 from mediator.outbound.status import failing_endpoints
 
 
@@ -20,7 +21,11 @@ async def health(call: Call) -> shapes.Health:
 async def overview(call: Call, question: q.OverviewQuestion) -> shapes.Status:
     """Totals, mailboxes by state, and series of traffic, depth and ages."""
     found = await call.ask(question, q.Overview)
-    return shapes.Status(**asdict(found), failing_endpoints=len(await failing_endpoints(call.store)))
+    return shapes.Status(
+        **asdict(found),
+        failing_endpoints=len(await failing_endpoints(call.store)),
+        contested_names=await count_contested(call),
+    )
 
 
 @needs("read")

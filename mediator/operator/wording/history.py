@@ -44,6 +44,7 @@ _ACTIONS = {
     "block": "Blocked",
     "unblock": "Unblocked",
     "set_limits": "Limits set",
+    "free_name": "Name freed",
     "replay": "Webhook replayed",
     "invite": "Invitation made",
     "create_token": "Token made",
