@@ -317,7 +317,7 @@ def test_a_contested_name_is_found_and_freed(page, operator):
     expect(page.get_by_role("alert")).to_contain_text("No account has this DID")
     page.get_by_label("DID or v1 key").fill(wallet.did)
     page.keyboard.press("Enter")
-    expect(page.locator("main")).to_contain_text(f"Mailbox {holder} holds it, and is blocked")
+    expect(page.locator("main")).to_contain_text(f"Mailbox {holder} holds it. That account is blocked")
     page.get_by_role("button", name="Free this name").click()
     expect(page.get_by_role("status")).to_contain_text(f"Freed the name from mailbox {holder}")
     expect(page.get_by_role("row").filter(has_text=holder)).to_have_count(0)

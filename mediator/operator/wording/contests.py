@@ -1,8 +1,9 @@
 """What is said of contested names."""
 
 from bridge.accounts.keylists import BARRED_SECONDS
+from mediator.config.settings import DAY
 from mediator.operator import shapes
-from mediator.operator.wording.units import counted, duration
+from mediator.operator.wording.units import counted
 
 ADVICE = (
     "Registering a DID or key needs no proof, so a stranger can be first. "
@@ -13,7 +14,7 @@ NOT_ASKED = "No other wallet is known to have asked for it."
 PROVEN = "Its holder has proven its keys, so it cannot be freed."
 CONSEQUENCES = (
     "Mail to it is refused until another wallet registers it or enrols with it. Its holder keeps its other names "
-    f"and all its waiting mail, and cannot register this one again for {duration(BARRED_SECONDS)}."
+    f"and all its waiting mail, and cannot register this one again for {BARRED_SECONDS // DAY} days."
 )
 
 
