@@ -186,7 +186,7 @@ class Keylists:
                 if (
                     route
                     and route.freed_from == owner.mailbox
-                    and self._records.link.clock.now() < route.freed_at + BARRED_SECONDS
+                    and abs(self._records.link.clock.now() - route.freed_at) < BARRED_SECONDS
                 ):
                     return "taken", False
                 wanted = RouteRecord(owner.mailbox, name=update.name, alias=alias)
