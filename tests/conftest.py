@@ -5,7 +5,18 @@ import pytest
 
 from support.nats_container import NatsContainer, image_at_hand
 from support.nats_server import NatsServer
-from support.node import Node
+from support.node import Node, unexpected_errors
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Fails a test during which any node logged an error that the mark `logs_errors` does not name."""
+    try:
+        yield
+    finally:
+        lines = unexpected_errors([pattern for mark in item.iter_markers("logs_errors") for pattern in mark.args])
+    if lines:
+        pytest.fail("A node logged errors that the test did not expect:\n" + "\n".join(lines[:20]), pytrace=False)
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,15 @@ from mediator.config.settings import Settings
 from support.waiting import eventually, free_port
 
 _SETTINGS = {name.upper() for name in Settings.model_fields}
+_ERROR_LINE = re.compile(r"^(?:\S+ \S+ (?:error|critical) |Traceback ).*", re.MULTILINE)
+# The nodes whose logs may have lines that no test has answered for.
+_unchecked = set()
+
+
+def unexpected_errors(expected):
+    """The error lines that any node has logged since the last call, but for those that match a pattern."""
+    lines = [line for node in list(_unchecked) for line in node.new_error_lines()]
+    return [line for line in lines if not any(re.search(pattern, line) for pattern in expected)]
 
 
 def clean_environment():
@@ -31,12 +41,14 @@ class Node:
         self.url, self.operator_url = f"http://127.0.0.1:{self.port}", f"http://127.0.0.1:{operator_port}"
         self.env = {"LISTEN": f"127.0.0.1:{self.port}", "OPERATOR_LISTEN": f"127.0.0.1:{operator_port}"} | env
         self.data_dir = folder / "data"
+        self._checked_through = 0
 
     def _environment(self, extra):
         return clean_environment() | {name: str(value) for name, value in (self.env | extra).items()}
 
     def launch(self):
         self._log_start = len(self.log)
+        _unchecked.add(self)
         with (self.folder / "output.log").open("ab") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "mediator", "serve", *self.args],
@@ -98,6 +110,14 @@ class Node:
     def log(self):
         path = self.folder / "output.log"
         return path.read_text() if path.exists() else ""
+
+    def new_error_lines(self):
+        if self.process is None or self.process.poll() is not None:
+            _unchecked.discard(self)
+        unread = self.log[self._checked_through :]
+        whole_lines = unread[: unread.rfind("\n") + 1]
+        self._checked_through += len(whole_lines)
+        return _ERROR_LINE.findall(whole_lines)
 
     @property
     def nats_url(self):
