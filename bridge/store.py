@@ -20,6 +20,7 @@ from bridge.link.timekeeping import keep_time
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.record import Entry
 from bridge.mail.service import MailService
+from bridge.mail.under_way import UnderWay
 from bridge.records import StoreKeys
 
 
@@ -49,6 +50,7 @@ class Store:
         self.connections = Connections(self.records, self.registry, keys)
         self.mail = MailService(self.mailboxes, self.journal, self.records, self.registry, limits)
         self.intake, self.pickup, self.live = self.mail.intake, self.mail.pickup, self.mail.live
+        self.under_way = UnderWay(link)
         self.bookkeeper = Bookkeeper(
             Sources(link, self.mailboxes, self.journal, self.log, self.records, self.registry), limits
         )
@@ -56,6 +58,7 @@ class Store:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Runs what every user of the store needs. The bookkeeper is started separately."""
+        await self.under_way.listen()
         async with background(
             self.journal.run, self.records.run, *self.mail.jobs, partial(keep_time, self.link)
         ):

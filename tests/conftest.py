@@ -14,9 +14,13 @@ def pytest_runtest_teardown(item):
     try:
         yield
     finally:
-        lines = unexpected_errors([pattern for mark in item.iter_markers("logs_errors") for pattern in mark.args])
+        lines = unexpected_errors(
+            [pattern for mark in item.iter_markers("logs_errors") for pattern in mark.args]
+        )
     if lines:
-        pytest.fail("A node logged errors that the test did not expect:\n" + "\n".join(lines[:20]), pytrace=False)
+        pytest.fail(
+            "A node logged errors that the test did not expect:\n" + "\n".join(lines[:20]), pytrace=False
+        )
 
 
 @pytest.fixture(scope="session")

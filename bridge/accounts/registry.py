@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -356,13 +356,7 @@ class Registry:
         if changed or not (account and kind in account.parts):
             await self._list_part(mailbox, kind)
 
-    async def drop_part(
-        self,
-        mailbox: str,
-        kind: str,
-        shape: type[Any] = dict,
-        only_if: Callable[[Any], bool] = lambda _: True,
-    ) -> None:
+    async def drop_part(self, mailbox: str, kind: str, shape: type[T], only_if: Callable[[T], bool]) -> None:
         """Deletes the very revision that `only_if` was shown. One that has been written since stays."""
         part, revision = await self.records.read(part_key(mailbox, kind), shape)
         if part is not None and only_if(part):

@@ -74,7 +74,6 @@ async def edge(
     over_nats = nats_service(dispatcher, store.link, partial(describe, services))
     http_class = type("Http", (GatedHttp,), {"gate": gate, "posts": Posts(dispatcher)})
     socket_class = {"gate": gate, "too_large_report": lambda conduct: dispatcher.too_large(conduct).body}
-    await services.accounts.under_way.listen()
     async with background(gate.run, over_nats.run):
         async with serving(
             app,

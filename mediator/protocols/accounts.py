@@ -13,7 +13,6 @@ from bridge.accounts.records import Recipient
 from bridge.accounts.registry import Taken, Withheld, part_key
 from bridge.accounts.seen import EarlyRequests, first_sight
 from bridge.events.journal import Refusal
-from bridge.mail.under_way import UnderWay
 from bridge.store import Store
 from mediator.protocols import problems
 from mediator.protocols.mailbox import Mailbox
@@ -115,7 +114,7 @@ class Accounts:
         self._registry = store.registry
         self.connections = store.connections
         self.early_requests = EarlyRequests(store.link, store.keys)
-        self.under_way = UnderWay(store.link)
+        self.under_way = store.under_way
         self.hash_name = store.registry.hash_name
         self._instruments = instruments
 

@@ -42,7 +42,10 @@ def forgeable(act: str) -> Problem:
 
 def not_enrolled() -> Problem:
     return Problem(
-        "not_enrolled", 403, "e.p.req.not_enroll", "This DID has no account. Send a mediate-request first."
+        "not_enrolled",
+        403,
+        "e.p.req.not_enroll",
+        "This DID has no account, or the operator has removed it. Send a mediate-request first.",
     )
 
 

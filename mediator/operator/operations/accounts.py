@@ -16,8 +16,8 @@ from mediator.didcomm.v1.keys import Verkey
 from mediator.operator import shapes
 from mediator.operator.operations.call import NO_MAILBOX, Call, needs
 from mediator.outbound.status import Reach, device_of, reach_of
-from mediator.protocols.v1.implicit import IMPLICIT
 from mediator.protocols.v1.mediation import DIALECT as V1_DIALECT
+from mediator.protocols.v1.precedence import IMPLICIT
 
 
 @needs("read")

@@ -55,6 +55,7 @@ _ACTIONS = {
 }
 _REPLAYS = {None: "queued", "retrying": "being retried", "delivered": "delivered", "failed": "failed again"}
 _EVIDENCE = {
+    "ping": "confirmed by the answer to a ping",
     "socket": "confirmed by the socket",
     "endpoint": "taken by its endpoint",
     "response": "written in a response",

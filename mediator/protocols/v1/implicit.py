@@ -22,7 +22,6 @@ from mediator.protocols.v1.confirming import confirming
 from mediator.protocols.v1.request import V1Request
 
 T = TypeVar("T")
-IMPLICIT = precedence.IMPLICIT
 
 # So many messages are written before the wallet must have confirmed them, or a slow one would get them all again.
 _WINDOW = 50
