@@ -31,7 +31,7 @@ processors:
             keep_keys(span.attributes,
             ["error.type", "mediator.delivery.mode", "mediator.event", "mediator.mailbox.id",
             "mediator.message.size_bucket", "mediator.outcome", "mediator.reason", "mediator.request.status",
-            "mediator.request.type", "mediator.stream", "messaging.batch.message_count",
+            "mediator.request.type", "mediator.server", "mediator.stream", "messaging.batch.message_count",
             "messaging.destination.name", "messaging.destination.template", "messaging.message.id",
             "messaging.operation.name", "messaging.operation.type", "messaging.system"])
       # The mediator makes no span events. They are where an SDK would put exception text.
@@ -43,7 +43,7 @@ processors:
             keep_keys(datapoint.attributes,
             ["error.type", "mediator.delivery.mode", "mediator.event", "mediator.mailbox.id",
             "mediator.message.size_bucket", "mediator.outcome", "mediator.reason", "mediator.request.status",
-            "mediator.request.type", "mediator.stream", "messaging.batch.message_count",
+            "mediator.request.type", "mediator.server", "mediator.stream", "messaging.batch.message_count",
             "messaging.destination.name", "messaging.destination.template", "messaging.message.id",
             "messaging.operation.name", "messaging.operation.type", "messaging.system"])
     log_statements:
@@ -52,7 +52,7 @@ processors:
             keep_keys(log.attributes,
             ["error.type", "mediator.delivery.mode", "mediator.event", "mediator.mailbox.id",
             "mediator.message.size_bucket", "mediator.outcome", "mediator.reason", "mediator.request.status",
-            "mediator.request.type", "mediator.stream", "messaging.batch.message_count",
+            "mediator.request.type", "mediator.server", "mediator.stream", "messaging.batch.message_count",
             "messaging.destination.name", "messaging.destination.template", "messaging.message.id",
             "messaging.operation.name", "messaging.operation.type", "messaging.system"])
 

@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 
 from bridge.errors import StoreError, Unavailable
 from bridge.link.connection import ack_tokens
+from bridge.link.copies import PLACEMENTS
 from bridge.link.new_subjects import first_request
 from bridge.link.streams import Stored, Stream, api_subject, call
 
@@ -53,6 +54,18 @@ class Consumer:
         info = await call(stream.link, consumer._operation("CREATE"), request)
         consumer.pending, consumer.server = info["num_pending"], info.get("cluster", {}).get("leader", "")
         return consumer
+
+    @classmethod
+    async def create_on(
+        cls, server: str | None, stream: Stream, subject: str, start: int = 1, **config: Any
+    ) -> "Consumer":
+        """One that reads this server's copy, or any if none is named. A cluster places consumers at random."""
+        for _ in range(PLACEMENTS):
+            consumer = await cls.create(stream, subject, start, **config)
+            if server in (None, consumer.server):
+                return consumer
+            await consumer.close()
+        raise Unavailable("no consumer was placed on the wanted server")
 
     async def start_over(self, subject: str) -> None:
         """Makes it as good as a new one for this subject. Needs nats-server 2.14."""
@@ -106,7 +119,7 @@ class Consumer:
                 await self._link.publish(subject)
 
     async def close(self) -> None:
-        await self._link.notify(api_subject(self._link, self._operation("DELETE")))
+        await self._stream.drop_consumer(self._name)
 
 
 class Cursor:
@@ -121,12 +134,17 @@ class Cursor:
         self._headers_only = headers_only
         self._consumer: Consumer | None = None
 
+    async def _create(self) -> Consumer:
+        # A short replica would pass over what it lacks.
+        server = await self._stream.copies.fullest(await self._stream.recent_state())
+        return await Consumer.create_on(
+            server, self._stream, self._subject, self.position + 1, headers_only=self._headers_only
+        )
+
     async def read(self, count: int, wait: float = 0) -> list[Pulled]:
         """The next messages. An empty answer may come from a replica that lags."""
         consumer, self._consumer = self._consumer, None
-        consumer = consumer or await Consumer.create(
-            self._stream, self._subject, self.position + 1, headers_only=self._headers_only
-        )
+        consumer = consumer or await self._create()
         batch = [pulled for pulled in await consumer.pull(count, wait=wait) if pulled.seq > self.position]
         if not consumer.spent:
             self._consumer = consumer

@@ -10,6 +10,7 @@ import msgspec
 
 from bridge.errors import Conflict, MailboxFull, Rejected, StoreFull, Unavailable
 from bridge.link.connection import Link, NoResponders
+from bridge.link.copies import Copies
 from bridge.link.headers import read_headers
 from bridge.link.new_subjects import first_request
 
@@ -62,6 +63,11 @@ class State(msgspec.Struct):
     # On a cluster: the server that leads, and the followers that hold all that it has applied.
     leader: str | None = None
     up_to_date: tuple[str, ...] = ()
+    # The followers that it has lately heard from, and the others.
+    reachable: tuple[str, ...] = ()
+    offline: tuple[str, ...] = ()
+    # Tells this leader's time in office from every other. Empty if the stream has one copy.
+    term: str = ""
 
 
 class _Peer(msgspec.Struct):
@@ -69,10 +75,16 @@ class _Peer(msgspec.Struct):
     # Nanoseconds since it was heard, or 0 for never.
     active: int = 0
     current: bool = False
+    offline: bool = False
+
+    @property
+    def heard(self) -> bool:
+        return 0 < self.active < _HEARD_SECONDS * 10**9
 
 
 class _Group(msgspec.Struct):
     leader: str = ""
+    leader_since: str = ""
     # All but the server that answers.
     replicas: list[_Peer] = []
 
@@ -81,7 +93,7 @@ class _Group(msgspec.Struct):
         """A server that is cut off goes on answering from its own copy, even once it knows that nobody leads."""
         if not self.replicas:
             return True
-        heard = sum(0 < peer.active < _HEARD_SECONDS * 10**9 for peer in self.replicas)
+        heard = sum(peer.heard for peer in self.replicas)
         leads = self.leader not in ("", *(peer.name for peer in self.replicas))
         return leads and 2 * heard >= len(self.replicas)
 
@@ -148,6 +160,14 @@ class Stream:
         self.name = name
         # The connection, and the time until which its answers are known to come from the only leader.
         self._led = (0, 0.0)
+        self._state = State()
+        self.copies = Copies(self)
+
+    async def call(self, operation: str, request: dict[str, Any], *consumer: str) -> dict[str, Any]:
+        return await call(self.link, ".".join([operation, self.name, *consumer]), request)
+
+    async def drop_consumer(self, name: str) -> None:
+        await self.link.notify(api_subject(self.link, f"CONSUMER.DELETE.{self.name}.{name}"))
 
     async def _ask(self, operation: str, request: dict[str, Any], shape: type[R]) -> R:
         subject = api_subject(self.link, f"STREAM.{operation}.{self.name}")
@@ -173,8 +193,17 @@ class Stream:
         self._led = (generation, asked_at + _LEADS_SECONDS if info.cluster.replicas else float("inf"))
         if peers := info.cluster.replicas:
             info.state.leader = info.cluster.leader
-            info.state.up_to_date = tuple(peer.name for peer in peers if peer.current)
+            info.state.term = f"{info.cluster.leader} {info.cluster.leader_since}"
+            reachable = [peer for peer in peers if peer.heard and not peer.offline]
+            info.state.reachable = tuple(peer.name for peer in reachable)
+            info.state.up_to_date = tuple(peer.name for peer in reachable if peer.current)
+            info.state.offline = tuple(peer.name for peer in peers if peer not in reachable)
+        self._state = info.state
         return info.state
+
+    async def recent_state(self) -> State:
+        """A state whose leader is known to lead still. Its figures may be old."""
+        return await self.state() if self._led < (self.link.generation, time.monotonic()) else self._state
 
     async def counts(self, over: float = 0) -> AsyncIterator[tuple[str, int]]:
         """Every subject that has more than `over` messages, with how many."""
@@ -218,6 +247,8 @@ class Stream:
 
     async def replace(self, subject: str, data: bytes, revision: int) -> int:
         """Writes `subject` if its last message still has this sequence; 0 stands for none."""
+        # The leader alone checks the revision. One that has lost the record would let the good copies be overwritten.
+        await self.copies.require_whole_leader()
         return await self.append(subject, data, {EXPECTED_HEADER: str(revision)})
 
     async def at(self, seq: int) -> Stored | None:
@@ -230,8 +261,7 @@ class Stream:
         return await self._get({"next_by_subj": subject, "seq": start})
 
     async def _get(self, request: dict[str, Any]) -> Stored | None:
-        if self._led < (self.link.generation, time.monotonic()):
-            await self.state()
+        await self.recent_state()
         subject = api_subject(self.link, f"STREAM.MSG.GET.{self.name}")
         got = msgspec.json.decode(
             (await self.link.request(subject, msgspec.json.encode(request))).data, type=_Got
@@ -247,8 +277,10 @@ class Stream:
         try:
             await self._ask("MSG.DELETE", {"seq": seq, "no_erase": True}, _Reply)
         except Rejected as error:
+            # A leader cannot delete what it cannot read, though its followers have done so.
+            gone = _says_missing(error) or "corrupt message" in error.description
             # After a failed write, a message can be gone from the server's memory and still be on its disk.
-            if error.code not in _DELETE_FAILED or not _says_missing(error) or await self.at(seq):
+            if error.code not in _DELETE_FAILED or not gone or await self.at(seq):
                 raise
 
     async def delete_through(self, subject: str, seq: int) -> int:

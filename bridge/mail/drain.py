@@ -7,26 +7,33 @@ from bridge.link.streams import State, Stored
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.record import Entry, Mail
 from bridge.mail.replicas import View, complete_before, leader_agrees
+from bridge.mail.vouched import Vouched
 
 # A follower's pages are checked against the leader anyway, so several are pulled at once. That saves pulls, and
 # the check is one read when they reach the mailbox's end.
-_FOLLOWERS_PAGES = 4
+FOLLOWERS_PAGES = 4
 
 
 class Drain:
     """Its consumer has read the mailbox from the start. After an error or an empty page it is of no further use."""
 
-    def __init__(self, mailboxes: Mailboxes, mailbox: str, consumer: Consumer) -> None:
+    def __init__(self, mailboxes: Mailboxes, vouched: Vouched, mailbox: str, consumer: Consumer) -> None:
         # By id, oldest first: what was delivered, and the subject that acknowledges it.
         self.unacknowledged: dict[str, tuple[Entry, str]] = {}
+        # Whether no replica holds older mail, or any between those messages. Only then may a purge delete them.
+        self.gapless = False
         self.consumer = consumer
         self.generation = mailboxes.link.generation
         self._mailboxes = mailboxes
+        self._vouched = vouched
+        self._mailbox = mailbox
         self._subject = mailboxes.subject(mailbox)
         # What has been pulled and not yet delivered, and the most bytes that it may be.
         self._ahead: list[Pulled] = []
         self._max_bytes = 0
         self._complete_before = 0.0
+        # Whether the consumer is known to have passed over nothing that the leader counts.
+        self._pulled_all = True
 
     @property
     def kilobytes(self) -> int:
@@ -49,7 +56,7 @@ class Drain:
         from_leader = not self._ahead and self.consumer.server == state.leader
         if not self._ahead:
             await self._pull(
-                state, count if from_leader or not replicated else count * _FOLLOWERS_PAGES, max_bytes
+                state, count if from_leader or not replicated else count * FOLLOWERS_PAGES, max_bytes
             )
         pulled, self._ahead = self._ahead, self._ahead[count:]
         page = opened([message for message in pulled[:count] if message.subject == self._subject])
@@ -61,14 +68,23 @@ class Drain:
         entries = [mail.entry for mail in page]
         if replicated and not (whole or await leader_agrees(self._mailboxes, state, view, entries)):
             return []
+        self.gapless = self._pulled_all and self._vouched.covers(self._mailbox, state)
+        if self.gapless and replicated and view.messages < sum(state.subjects.values()):
+            # Only the leader's reads have borne this page out, and they may have been a new leader's.
+            self.gapless = (await self._mailboxes.stream(self._mailbox).state()).term == state.term
         self.unacknowledged = {e.id: (e, p.ack_subject) for e, p in zip(entries, pulled, strict=False)}
         return page
 
     async def _pull(self, state: State, count: int, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._complete_before = complete_before(self._mailboxes, state, self.consumer.server)
+        consumer, count = self.consumer, min(count, *state.subjects.values())
         async with self._mailboxes.reading_bodies:
-            self._ahead = await self.consumer.pull(min(count, *state.subjects.values()), max_bytes)
+            self._ahead = await consumer.pull(count, max_bytes)
+        # A server passes over a record with a flipped bit, and goes on counting it. So counts prove a pull whole
+        # only at the mailbox's end. Short of that, only the leader's copy has been read through by the bookkeeper.
+        full = consumer.server == state.leader and (len(self._ahead) == count or consumer.spent)
+        self._pulled_all &= state.leader is None or full or not consumer.pending
 
     async def acknowledge(self, message_ids: set[str]) -> bool:
         """Returns whether the drain goes on. One that ends has no use for the acks."""

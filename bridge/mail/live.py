@@ -107,6 +107,10 @@ class Feed:
             await self._rewind()
         while self._unsure or self._announced > self.position:
             await self._turn()
+            if not self.position:
+                # The position would move past the backlog that a short leader lacks.
+                stream = self._live.mailboxes.stream(self._mailbox)
+                await stream.copies.fullest(await stream.recent_state())
             unsure, announced = self._unsure, self._announced
             self._unsure, self._announced = False, 0
             stored = await self._live.mailboxes.after(self._mailbox, self.position)

@@ -14,12 +14,13 @@ from bridge.link.connection import Link
 from bridge.link.consumers import IDLE_SECONDS
 from bridge.link.streams import State, Stored
 from bridge.link.versions import keeps_purges
-from bridge.mail.drain import Drain
+from bridge.mail.drain import FOLLOWERS_PAGES, Drain
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.quota import Quota
 from bridge.mail.record import Entry, Mail, issued_for, open_mail
 from bridge.mail.redelivery import Attempts, Deliveries
 from bridge.mail.spare_consumers import SpareConsumers
+from bridge.mail.vouched import Vouched
 
 DELIVERY_BYTES = 2 * 1024 * 1024
 DELIVERY_MESSAGES = 1000
@@ -28,11 +29,14 @@ _DRAINS_KILOBYTES = 50_000
 
 
 class Pickup:
-    def __init__(self, link: Link, mailboxes: Mailboxes, journal: Journal, quota: Quota) -> None:
+    def __init__(
+        self, link: Link, mailboxes: Mailboxes, journal: Journal, quota: Quota, vouched: Vouched
+    ) -> None:
         self._link = link
         self._mailboxes = mailboxes
         self._journal = journal
         self._quota = quota
+        self._vouched = vouched
         self._locks = Locks()
         self._spares = SpareConsumers(mailboxes)
         # Forgotten here well before the server drops the consumer.
@@ -95,7 +99,12 @@ class Pickup:
         if drain and not drain.can_give(count, max_bytes):
             await self._spares.give_back(mailbox, drain.consumer)
             drain = None
-        drain = drain or Drain(self._mailboxes, mailbox, await self._spares.take(mailbox, state))
+        if drain is None:
+            # Pages from a follower can be purged only if one pull reaches the mailbox's end.
+            deep = sum(state.subjects.values()) > count * FOLLOWERS_PAGES
+            on_leader = deep and self._vouched.covers(mailbox, state)
+            consumer = await self._spares.take(mailbox, state, on_leader=on_leader)
+            drain = Drain(self._mailboxes, self._vouched, mailbox, consumer)
         if batch := await drain.next_page(state, count, max_bytes, self.opened):
             self._drains[mailbox] = drain
         else:
@@ -140,8 +149,10 @@ class Pickup:
             if not all(found):
                 # An earlier ack's deletion may have failed halfway. The message would be back after a restart.
                 await self._mailboxes.stream(mailbox).check_writes()
+                # And so would one that only a short leader lacks.
+                await self._mailboxes.stream(mailbox).copies.require_whole_leader()
             entries = [delivered[key][0] for key in named if key in delivered] + list(filter(None, found))
-            at_once = keeps_purges(self._link.streams_version)
+            at_once = drain and drain.gapless and keeps_purges(self._link.streams_version)
             oldest = (
                 [delivered[key][0] for key in takewhile(named.__contains__, delivered)] if at_once else []
             )
@@ -161,6 +172,7 @@ class Pickup:
 
     async def purge(self, mailbox: str, entries: list[Entry] | None = None) -> int:
         """An operator's removal of the given messages, or of all. Returns how many."""
+        await self._mailboxes.stream(mailbox).copies.require_whole_leader()
         entries = await self._mailboxes.listing(mailbox) if entries is None else entries
         for start in range(0, len(entries), DELIVERY_MESSAGES):
             await self._remove(mailbox, entries[start : start + DELIVERY_MESSAGES], "purged", [])

@@ -1,19 +1,17 @@
 """Checking what a consumer delivered against the stream's leader.
 
 On a cluster a consumer usually stands on a follower. One that lags would deliver mail that was acknowledged. One
-that is damaged would pass over mail, which the deletion of everything up to the acknowledged batch would then take.
+that is damaged would pass over mail.
 """
 
 import math
 from typing import NamedTuple
 
 from bridge.concurrency import each
+from bridge.link.copies import APPLIED_SECONDS
 from bridge.link.streams import State
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.record import Entry
-
-# A follower that holds a write applies it with the leader's next heartbeat, which comes every second.
-_APPLIED_SECONDS = 2.0
 
 
 class View(NamedTuple):
@@ -26,7 +24,7 @@ class View(NamedTuple):
 
 
 def complete_before(mailboxes: Mailboxes, state: State, server: str) -> float:
-    return mailboxes.link.clock.now() - _APPLIED_SECONDS if server in state.up_to_date else -math.inf
+    return mailboxes.link.clock.now() - APPLIED_SECONDS if server in state.up_to_date else -math.inf
 
 
 async def leader_agrees(mailboxes: Mailboxes, state: State, view: View, batch: list[Entry]) -> bool:

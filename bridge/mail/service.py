@@ -12,6 +12,7 @@ from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.pickup import Pickup
 from bridge.mail.presence import Announcer
 from bridge.mail.quota import Quota
+from bridge.mail.vouched import Vouched
 from bridge.mail.wakeups import Wakeups
 from bridge.mail.writes import Writes
 
@@ -32,9 +33,18 @@ class MailService:
         access = Access(records, registry)
         quota = Quota(mailboxes, limits)
         counting = Counting(mailboxes, limits.mailbox_messages)
+        vouched = Vouched(link)
         self.writes = Writes(link)
         self.intake = Intake(mailboxes, registry, quota, counting, wakeups, limits)
-        self.pickup = Pickup(link, mailboxes, journal, quota)
+        self.pickup = Pickup(link, mailboxes, journal, quota, vouched)
         self.live = Live(mailboxes, self.pickup, wakeups, announcer, access)
         # To be run beside every use of the parts above.
-        self.jobs = (wakeups.run, wakeups.send, announcer.run, access.run, counting.run, self.writes.run)
+        self.jobs = (
+            wakeups.run,
+            wakeups.send,
+            announcer.run,
+            access.run,
+            counting.run,
+            self.writes.run,
+            vouched.run,
+        )

@@ -29,12 +29,14 @@ class SpareConsumers:
         self._spares: dict[int, dict[Consumer, tuple[int, float]]] = defaultdict(dict)
         self._keep_from = 0.0
 
-    async def take(self, mailbox: str, state: State) -> Consumer:
+    async def take(self, mailbox: str, state: State, *, on_leader: bool) -> Consumer:
         """An explicit-ack consumer at the start of the mailbox. `state` is its stream's."""
         spares, subject = self._usable(mailbox), self._mailboxes.subject(mailbox)
         # The leader's need no check. A server that is not up to date may be down.
-        on_leader = [spare for spare in spares if spare.server == state.leader]
-        if best := on_leader or [spare for spare in spares if spare.server in state.up_to_date]:
+        best = [spare for spare in spares if spare.server == state.leader]
+        if not (best or on_leader):
+            best = [spare for spare in spares if spare.server in state.up_to_date]
+        if best:
             del spares[consumer := best[-1]]
             try:
                 await consumer.start_over(subject)
@@ -43,7 +45,8 @@ class SpareConsumers:
                 raise
             return consumer
         try:
-            return await Consumer.create(
+            return await Consumer.create_on(
+                state.leader if on_leader else None,
                 self._mailboxes.stream(mailbox),
                 subject,
                 ack_policy="explicit",

@@ -28,7 +28,7 @@ class WritesFail(Fault):
     reason = "writes_fail"
 
 
-def _streams(link: Link) -> list[Stream]:
+def vital_streams(link: Link) -> list[Stream]:
     roles = [*(f"MAIL_{shard}" for shard in range(SHARDS)), "REGISTRY", "JOURNAL", "EVENTS", "STATE"]
     return [Stream(link, link.names.stream(role)) for role in roles]
 
@@ -45,7 +45,7 @@ async def _check(stream: Stream) -> None:
 
 async def check_writes(link: Link) -> None:
     """Raises a store error unless the streams take writes. It writes nothing."""
-    await each(_check, _streams(link))
+    await each(_check, vital_streams(link))
 
 
 class Writes:
@@ -53,7 +53,7 @@ class Writes:
         # Why writes fail, while they do.
         self.fault: WritesFail | None = None
         self._link = link
-        self._streams = _streams(link)
+        self._streams = vital_streams(link)
         self._silent_since: float | None = None
 
     @property

@@ -13,6 +13,8 @@ _READ = ("STREAM.INFO.{}", "STREAM.MSG.GET.{}")
 _DELETE = ("STREAM.MSG.DELETE.{}",)
 _PURGE = ("STREAM.PURGE.{}",)
 _CONSUME = ("CONSUMER.*.{}.>", "CONSUMER.MSG.NEXT.{}.*")
+# Consumers also count a follower's copy, and a leader that holds less is asked to step down.
+_COMPARE = (*_CONSUME, "STREAM.LEADER.STEPDOWN.{}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +39,11 @@ def _acks(stream: str, consumer: str = "*") -> list[str]:
 def for_node(names: Names, domain: str | None = None) -> Permissions:
     """`mediator serve` and the operator's commands, once the streams exist."""
     mail = [names.mail_stream(shard) for shard in range(SHARDS)]
-    uses = dict.fromkeys(mail, _READ + _DELETE + _PURGE + _CONSUME) | {
-        names.stream("STATE"): _READ + _DELETE,
-        names.stream("REGISTRY"): _READ + _DELETE + _CONSUME,
-        names.stream("JOURNAL"): _READ + _DELETE + _CONSUME,
-        names.stream("EVENTS"): _READ + _DELETE + _PURGE + _CONSUME,
+    uses = dict.fromkeys(mail, _READ + _DELETE + _PURGE + _COMPARE) | {
+        names.stream("STATE"): _READ + _DELETE + _COMPARE,
+        names.stream("REGISTRY"): _READ + _DELETE + _COMPARE,
+        names.stream("JOURNAL"): _READ + _DELETE + _COMPARE,
+        names.stream("EVENTS"): _READ + _DELETE + _PURGE + _COMPARE,
         names.stream("WEBHOOKS"): _READ + _CONSUME,
         names.stream("ATTEMPTS"): _READ,
         names.stream("HANDSHAKES"): _READ + _DELETE,

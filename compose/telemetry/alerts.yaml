@@ -104,6 +104,14 @@ groups:
           summary: "The store has a fault that waiting does not mend: {{ $labels.mediator_reason }}"
           description: The nodes' logs have an error line for it. Run `mediator doctor`.
 
+      - alert: MediatorReplicaUnwell
+        expr: max by (mediator_server, mediator_reason) (mediator_replicas_unwell) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The NATS server {{ $labels.mediator_server }} is {{ $labels.mediator_reason }}"
+          description: Mail has fewer good copies than it should. Run `mediator doctor`, and follow the runbook.
+
       - alert: MediatorClockSkew
         expr: max by (instance) (abs(mediator_clock_skew_seconds)) > 5
         for: 10m

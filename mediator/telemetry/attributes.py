@@ -13,6 +13,7 @@ ALLOWED = frozenset(
         "mediator.reason",
         "mediator.request.status",
         "mediator.request.type",
+        "mediator.server",
         "mediator.stream",
         "messaging.batch.message_count",
         "messaging.destination.name",

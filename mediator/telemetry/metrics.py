@@ -1,5 +1,6 @@
 """Every metric, for OTLP and Prometheus alike. Each is read when it is wanted, from counts or from a snapshot."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -59,6 +60,15 @@ def _events(snapshot: Snapshot) -> Points:
     ]
 
 
+def _unwell(snapshot: Snapshot) -> Points:
+    streams = Counter((replica.server, replica.trouble) for replica in snapshot.unwell)
+    points: Points = [
+        ({"mediator.server": server, "mediator.reason": trouble}, count)
+        for (server, trouble), count in streams.items()
+    ]
+    return points or [({}, 0)]
+
+
 # fmt: off
 OF_PROCESS: tuple[Metric[Process], ...] = (
     Metric("requests", "counter", "{request}", "Envelopes handled.", _requests),
@@ -105,6 +115,7 @@ OF_STORE: tuple[Metric[Snapshot], ...] = (
     # A time and not only a count, since damage is often found at a start, before any earlier value was scraped.
     Metric("store.last_loss", "gauge", "s", "When mail or accounts were last found to have vanished, or 0.",
            lambda s: s.books.losses.latest or 0),
+    Metric("replicas.unwell", "gauge", "{replica}", "Replicas that are offline, behind or short.", _unwell),
     Metric("events", "counter", "{event}", "What the delivery log has counted.", _events),
     Metric("webhooks.pending", "gauge", "{event}", "Events queued for the webhook.", lambda s: s.webhooks.pending),
     Metric("webhooks.lag", "gauge", "s", "The age of the oldest queued event.", lambda s: s.webhooks.oldest_seconds),

@@ -6,6 +6,7 @@ import anyio
 
 from bridge.concurrency import each
 from bridge.events.bookkeeper.figures import Figures
+from bridge.events.bookkeeper.replica_health import Unwell
 from bridge.events.webhook_queue import Backlog, WebhookQueue
 from bridge.link.streams import call
 from bridge.names import SHARDS
@@ -21,6 +22,7 @@ class Snapshot:
     fills: dict[str, float]
     webhooks: Backlog
     failed_webhooks: int
+    unwell: list[Unwell]
 
     def age(self, moment: float | None) -> float:
         return max(0.0, self.taken - moment) if moment else 0.0
@@ -55,4 +57,5 @@ class Survey:
         if (books := await self._store.bookkeeper.figures(soon)) is None:
             return None
         fills = dict(zip(_REFUSING_STREAMS, await each(self._fill, _REFUSING_STREAMS), strict=True))
-        return Snapshot(now, books, fills, await self._webhooks.backlog(), await self._webhooks.failures())
+        backlog, failures = await self._webhooks.backlog(), await self._webhooks.failures()
+        return Snapshot(now, books, fills, backlog, failures, self._store.bookkeeper.replicas.unwell)

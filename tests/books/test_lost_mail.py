@@ -1,6 +1,7 @@
 """What the books say when NATS's files are damaged, or something else deletes mail."""
 
 import math
+import shutil
 import signal
 
 import anyio
@@ -137,6 +138,24 @@ async def test_mail_that_another_nats_client_deletes_is_lost(site):
         await store.mailboxes.stream(mailbox).delete(4)
         await until(lambda: failures(store, "lost"))
         await assert_lost(store, mailbox, before)
+
+
+async def test_mail_that_was_called_lost_and_turns_up_is_delivered(site):
+    server, copy = site.server(), site.folder / "copy"
+    async with site.store(server.url, books=True) as store:
+        mailbox = await send(store, BOB, 10)
+        before, files = await ids_in(store, mailbox), mail_block(server, mailbox).parent
+        await audited(store)
+        shutil.copytree(files, copy)
+        await store.mailboxes.stream(mailbox).delete(4)
+        await until(lambda: failures(store, "lost"))
+    server.stop()
+    shutil.rmtree(files)
+    copy.rename(files)
+    server.start()
+    async with site.store(server.url, books=True) as store:
+        await audited(store)
+        assert {mail.entry.id for mail in await store.pickup.fetch(mailbox, 10)} == before
 
 
 async def test_mail_that_the_log_never_knew_is_counted_by_stream(site):

@@ -98,6 +98,18 @@ tests:
         eval_time: 25h
         exp_samples: []
 
+  - name: a replica in trouble is named, unless its server only restarted
+    interval: 1m
+    input_series:
+      - {series: mediator_mail_depth, values: 10x20}
+      - {series: 'mediator_replicas_unwell{mediator_server="n1",mediator_reason="short"}', values: 1x20}
+      - {series: 'mediator_replicas_unwell{mediator_server="n2",mediator_reason="offline"}', values: _x8 12x2}
+    promql_expr_test:
+      - expr: count by (alertname, mediator_server, mediator_reason) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="MediatorReplicaUnwell",mediator_server="n1",mediator_reason="short"}', value: 1}
+
   - name: silence raises an alert, and a change of bookkeeper does not
     interval: 1m
     input_series:

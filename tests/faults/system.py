@@ -1,6 +1,7 @@
 """What a run starts: two nodes on three NATS servers with a proxy on every link, or one machine."""
 
 import itertools
+import json
 import os
 import struct
 from contextlib import suppress
@@ -9,7 +10,7 @@ from pathlib import Path
 import nats.errors
 import psutil
 
-from support.jetstream import api
+from support.jetstream import with_nats
 from support.nats_server import NatsServer, cluster, url_of
 from support.node import Node
 from support.proxy import Proxy
@@ -58,10 +59,13 @@ class Cluster:
         return eventually(find, 90, 0.2)
 
 
-def ask(server, operation, request=None):
+def ask(server, operation, request=None, seconds=10):
     """JetStream's answer, or an empty one: during an election, requests go unanswered."""
+    subject, payload = f"$JS.API.{operation}", json.dumps(request or {}).encode()
     try:
-        return api(server.url, operation, request)
+        return json.loads(
+            with_nats(server.url, lambda client: client.request(subject, payload, seconds)).data
+        )
     except (OSError, nats.errors.Error):
         return {}
 

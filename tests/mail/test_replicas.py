@@ -18,7 +18,7 @@ from support.nats_server import start_cluster, url_of
 @pytest.mark.parametrize("settled", [False, True])
 async def test_a_batch_passes_only_if_it_is_the_leaders_oldest_mail(site, server, monkeypatch, settled):
     """A real follower cannot be made to lag on cue, so this tells the check what one would have delivered."""
-    monkeypatch.setattr(replicas, "_APPLIED_SECONDS", -60 if settled else 60)
+    monkeypatch.setattr(replicas, "APPLIED_SECONDS", -60 if settled else 60)
     async with site.store(server.url) as store:
         bob, mailboxes = await enrol(store), store.mailboxes
         for _ in range(6):

@@ -5,6 +5,9 @@ or to an outcome, and that the stream holds as much as the index. After damage e
 so each shard is also rechecked, message by message: quickly if the figures disagree, and slowly after a start, after
 a reconnection and once a day. Mail is judged only after such a recheck. A deletion is noted in the journal before it
 is made, so the journal is first read to its end.
+
+On a cluster each new leader is rechecked too, and vouched for if it lacks nothing. What it lacks is called lost only
+if no follower that can be reached has it.
 """
 
 import logging
@@ -14,6 +17,7 @@ import anyio
 
 from bridge.concurrency import each
 from bridge.events.bookkeeper.accounting import Accounting
+from bridge.events.bookkeeper.leaders import depose, kept_by_a_follower
 from bridge.events.bookkeeper.mail_reader import MailReader
 from bridge.events.bookkeeper.missing import Missing, unsettled_in_log
 from bridge.events.bookkeeper.rechecking_reader import PAGE
@@ -118,13 +122,28 @@ class Audit:
         for reader, state in zip(self._readers, states, strict=True):
             if not self.counts_known:
                 self._accounting.checkpoint.settled[reader.shard] += self._unaccounted(reader)
+            if await reader.stream.copies.fullest(state) != state.leader:
+                self._give_up(reader)
+                continue
+            if reader.term != state.term:
+                await reader.begin_recheck()
+                reader.term, self._saved_pages = state.term, _BURST_PAGES
+                self._unjudged.add(reader.shard)
             if reader.shard in self._unjudged and not reader.rechecking:
                 await self._judge(reader, state, generation)
             elif self._unaccounted(reader) > 0 or self._held_by(reader, state) > state.messages:
                 self.doubted.add(reader.shard)
+                self._accounting.checkpoint.vouched.pop(reader.shard, None)
         self.counts_known = True
         if not (self.doubted or self._hurried):
             self._accounting.checkpoint.unsettled_since = self._index.mail.minute_of_oldest(began)
+
+    def _give_up(self, reader: MailReader) -> None:
+        """Nothing can be judged while a short replica leads."""
+        self._accounting.checkpoint.vouched.pop(reader.shard, None)
+        reader.term = ""
+        self._unjudged.discard(reader.shard)
+        self._hurried.discard(reader.shard)
 
     async def _state(self, reader: MailReader) -> State:
         """A stream that was cut short or restored will issue its last sequences again."""
@@ -134,6 +153,8 @@ class Audit:
         if state.last_seq < reached and self._mailboxes.replicated:
             await anyio.sleep(_LEADER_LAG_SECONDS)
             state = await reader.stream.state()
+            if state.last_seq < reached:
+                await reader.stream.copies.require_whole_leader()
         if state.last_seq < reached:
             checkpoint = accounting.checkpoint
             checkpoint.settled[shard] -= reached - state.last_seq
@@ -172,6 +193,8 @@ class Audit:
         believable = sum(not message.certain for message in gone) <= unaccounted
         named = [message for message in gone if message.certain or believable]
         unnamed = unaccounted - sum(not message.held for message in named)
+        if state.term and not await self._leader_has_all(reader, state, gone, unnamed > 0):
+            return
         if unnamed < 0:
             # Sequences were issued twice before that was noticed.
             accounting.checkpoint.settled[shard] += unnamed
@@ -187,6 +210,23 @@ class Audit:
         # These outcomes may be of sequences beyond the stream's end, which the count has allowed for already.
         beyond = {sequence_of(message.id) for message in named}
         accounting.lately_settled[shard][:] = [s for s in accounting.lately_settled[shard] if s not in beyond]
+
+    async def _leader_has_all(
+        self, reader: MailReader, state: State, gone: list[Missing], unnamed: bool
+    ) -> bool:
+        """Whether one leader has led since the recheck began, and no follower holds what it lacks."""
+        checkpoint, shard = self._accounting.checkpoint, reader.shard
+        if (now := await reader.stream.state()).term != state.term:
+            self._give_up(reader)
+            return False
+        if gone or unnamed:
+            checkpoint.vouched.pop(shard, None)
+            if kept := await kept_by_a_follower(self._mailboxes, self._index, shard, now, gone, unnamed):
+                self._give_up(reader)
+                await depose(self._mailboxes, checkpoint, shard, state, *kept)
+                return False
+        checkpoint.vouched[shard] = state.term
+        return True
 
     def _unsettled(self, messages: list[Missing]) -> list[Missing]:
         held = self._index.mail.holds(message.id for message in messages)

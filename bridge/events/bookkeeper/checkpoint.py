@@ -35,6 +35,10 @@ class Checkpoint(msgspec.Struct):
     registry: int = 0
     lost_records: int = 0
     last_loss: float | None = None
+    # By shard: the term of a leader that was found to hold all waiting mail. Every node reads this.
+    vouched: dict[int, str] = {}
+    # By "<stream> <server>": the sequence of a message that the server lacked and another held.
+    lacking: dict[str, int] = {}
     unknown: Unknown = {}
 
 

@@ -21,6 +21,7 @@ from bridge.events.bookkeeper.journal_reader import JournalReader
 from bridge.events.bookkeeper.mirror import Mirror, Stale
 from bridge.events.bookkeeper.queries import Queries
 from bridge.events.bookkeeper.question_service import QuestionService
+from bridge.events.bookkeeper.replica_health import ReplicaWatch
 from bridge.events.bookkeeper.sources import Sources
 from bridge.limits import Limits
 from bridge.link.lease import Deposed
@@ -45,6 +46,7 @@ class Bookkeeper:
         self._keylists = Keylists(sources.registry_records, sources.registry, limits)
         self._lease = books_lease(sources.link)
         self.questions = QuestionService(sources.link, self._lease)
+        self.replicas = ReplicaWatch(sources.link)
         # Set while this node is the bookkeeper, once its index has caught up.
         self.follower: Follower | None = None
 
@@ -94,7 +96,7 @@ class Bookkeeper:
             journal = JournalReader(sources.journal, index, checkpoint.journal)
             async with (
                 self.questions.answering(lambda: self.follower, lambda: mirror.progress, queries),
-                background(partial(self._while_held_up, journal, mirror)),
+                background(partial(self._while_held_up, journal, mirror), self.replicas.run),
             ):
                 await self._catch_up(mirror, journal, checkpoint)
                 self.follower = Follower(

@@ -39,6 +39,8 @@ _AUDIT_SECONDS = 2.0
 _BUSY_AUDIT_SECONDS = 30.0
 _TIDY_SECONDS = 10.0
 _RECHECK_SECONDS = 86_400
+# When mail that is due to expire, and that a cluster's leader lacks, is looked for again.
+_LOOK_AGAIN_SECONDS = 5.0
 # A new bookkeeper may still owe `waiting` for mail as young as this, up to so many messages of a shard.
 _RECENT_SECONDS = 600
 _RECENT_MESSAGES = 2000
@@ -191,7 +193,14 @@ class Follower:
             if found and (expires := self.index.mail.expiry_of(found[0])) > now:
                 self.index.mail.set_expiry(held, expires)
                 return
+            if not found and self._sources.mailboxes.replicated:
+                # Another replica may hold it. The audit asks them, and settles it if none does.
+                self._audit.doubted.add(shard_of(held.mailbox))
+                self.index.mail.set_expiry(held, now + _LOOK_AGAIN_SECONDS)
+                return
             outcome = "lost" if self._registry_audit.is_stranded(held.mailbox) else "expired"
+            if found and outcome == "lost":
+                self._removals.add(held.mailbox, held.id)
             self._accounting.settled(held.mailbox, [(held.id, held.accepted, held.size)], outcome, now)
 
         await each(expire, due)

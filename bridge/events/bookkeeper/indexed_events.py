@@ -62,6 +62,11 @@ class IndexedEvents:
         query = "SELECT j.value FROM json_each(?) j JOIN events e ON e.id = j.value || '.outcome'"
         return {message_id for (message_id,) in among(self.db, query, message_ids)}
 
+    def lost(self, message_ids: Iterable[str]) -> set[str]:
+        query = f"""SELECT j.value FROM json_each(?) j CROSS JOIN events e
+            WHERE e.id = j.value || '.outcome' AND +e.label = {_LABEL_NUMBERS["lost"]}"""
+        return {message_id for (message_id,) in among(self.db, query, message_ids)}
+
     def highest_logged(self, shard: int) -> int:
         """The highest of a shard's sequences that has an event."""
         query = """SELECT max(id) FROM events

@@ -30,6 +30,8 @@ class MailReader(RecheckingReader):
         self.stream = mailboxes.shards[shard]
         # Waiting mail that a recheck did not find, by id.
         self.suspects: dict[str, Missing] = {}
+        # On a cluster: the leader's term in which the last recheck of all mail began.
+        self.term = ""
         self._mailboxes = mailboxes
         self._accounting = accounting
         self._index = accounting.index
@@ -48,8 +50,12 @@ class MailReader(RecheckingReader):
 
     def hold(self, entries: list[Entry], *, new: bool = True) -> None:
         """The entries must not be in the index yet."""
-        for entry in self._accounting.arrived(entries, new=new):
-            self._removals.add(entry.mailbox, entry.id)
+        settled = self._accounting.arrived(entries, new=new)
+        # Mail that was called lost and turns up is still its wallet's, until it expires.
+        lost, clock = self._index.events.lost(entry.id for entry in settled), self._mailboxes.link.clock
+        for entry in settled:
+            if entry.id not in lost or (entry.expires <= clock.now() and not clock.doubt):
+                self._removals.add(entry.mailbox, entry.id)
         if new:
             self._waiting.arrived((entry.mailbox, entry.id, entry.accepted) for entry in entries)
 

@@ -58,7 +58,10 @@ class RegistryAudit:
         """Nothing deletes an account's record, so there are never fewer, and the stream never ends earlier."""
         checkpoint, index = self._checkpoint, self._index
         while True:
-            before, end = index.read.registry, (await self._records.stream.state()).last_seq
+            state = await self._records.stream.state()
+            if await self._records.stream.copies.fullest(state) != state.leader:
+                return
+            before, end = index.read.registry, state.last_seq
             if end < checkpoint.registry:
                 await self._reader.rewind(end)
                 while self._reader.rechecking:
@@ -85,6 +88,7 @@ class RegistryAudit:
         until = time.monotonic() + _MENDING_SECONDS * (self._damaged or self._index.records <= _FEW_ACCOUNTS)
         with self._link.faults.reported("rechecking the registry"):
             while self._sweep:
+                await self._records.stream.copies.require_whole_leader()
                 await self._step(self._sweep)
                 if time.monotonic() >= until:
                     return

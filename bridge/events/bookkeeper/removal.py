@@ -35,7 +35,9 @@ class Removals:
         counts = _Counts(log_seq, max(event.time for event in failures).timestamp())
         for event in failures:
             assert event.subject and event.data.message
-            self.add(event.subject, event.data.message)
+            # That mail was not found is no reason to delete it where it turns up.
+            if event.data.reason != "lost":
+                self.add(event.subject, event.data.message)
             if event.data.reason == "expired":
                 counts.expired[event.subject] += 1
             elif event.data.reason == "lost":

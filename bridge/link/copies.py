@@ -1,0 +1,127 @@
+"""Comparing the servers' copies of a stream, and taking the lead from one that is short.
+
+A replica that loses part of a file does not heal, is still called current, and can be elected. Followers answer no
+reads. But a consumer counts what its own server holds, and a cluster places consumers at random.
+"""
+
+import asyncio
+import math
+import secrets
+import time
+from typing import TYPE_CHECKING
+
+import anyio
+
+from bridge.errors import Denied, Fault, Rejected, Unavailable
+
+if TYPE_CHECKING:
+    from bridge.link.streams import State, Stream
+
+# So many consumers all miss a given server of three once in 3,000 times, and one of five once in 90.
+PLACEMENTS = 20
+# A follower that holds a write applies it with the leader's next heartbeat, which comes every second.
+APPLIED_SECONDS = 2.0
+# After this long a leader is examined again, if that was refused or it could not be made to step down.
+_ASK_AGAIN_SECONDS = 30.0
+
+
+class ShortReplica(Fault):
+    """A server lacks records that another holds."""
+
+    reason = "short_replica"
+
+
+class Copies:
+    def __init__(self, stream: "Stream") -> None:
+        self._stream = stream
+        self._comparing = asyncio.Lock()
+        # The term that was last examined, the server to read during it, and until when that holds.
+        self._verdict = ("", "", 0.0)
+
+    async def fullest(self, state: "State") -> str | None:
+        """The leader, unless it is short and cannot be made to step down. Raises Unavailable if it just did."""
+        if not state.term:
+            return state.leader
+        async with self._comparing:
+            term, _, until = self._verdict
+            if term != state.term or time.monotonic() > until:
+                await self._examine(state)
+            return self._verdict[1]
+
+    async def _examine(self, state: "State") -> None:
+        until = math.inf
+        try:
+            # Most often a follower holds no more than the leader, which shows without waiting for it to catch up.
+            counts = await self._counts(state.up_to_date)
+            if all(count > state.messages for count in counts.values()):
+                if not (surplus := await self.surplus(state)):
+                    raise Unavailable("no follower has caught up")
+                # One follower alone may hold more because damage took its notes of deletions.
+                if min(surplus.values()) > 0:
+                    await self.depose(state, max(surplus, key=surplus.__getitem__))
+                    return
+        except Denied:
+            pass  # Without consumers, the leader's word is all there is.
+        except Rejected:
+            until = time.monotonic() + _ASK_AGAIN_SECONDS
+        self._verdict = (state.term, state.leader or "", until)
+
+    async def require_whole_leader(self) -> None:
+        """For work that takes a record's absence as a fact. It costs requests only after a change of leader."""
+        state = await self._stream.recent_state()
+        if await self.fullest(state) != state.leader:
+            raise self._still_leads(state)
+
+    async def depose(self, state: "State", fuller: str) -> None:
+        """Asks the leader to give way to a server that holds more. Raises Unavailable unless that is forbidden."""
+        faults = self._stream.link.faults
+        doing = f"comparing the replicas of {self._stream.name}"
+        if (await self._stream.state()).term == state.term:
+            try:
+                await self._stream.call("STREAM.LEADER.STEPDOWN", {"placement": {"preferred": fuller}})
+            except Denied:
+                self._verdict = (state.term, fuller, time.monotonic() + _ASK_AGAIN_SECONDS)
+                faults.report(doing, self._still_leads(state))
+                return
+            cure = f"{state.leader} is short, and has stepped down. Replace its copy as the runbook says"
+            faults.report(doing, ShortReplica(cure))
+        raise Unavailable("the stream is changing its leader")
+
+    def _still_leads(self, state: "State") -> ShortReplica:
+        return ShortReplica(
+            f"{state.leader} is short and leads, and this NATS user may not ask it to step down. Run `nats stream "
+            f"cluster step-down {self._stream.name}`, give the user what `mediator provision --permissions` "
+            "prints, and replace that server's copy as the runbook says"
+        )
+
+    async def surplus(self, state: "State") -> dict[str, int]:
+        """For each follower that is up to date: how many more records than the leader it certainly holds, or fewer.
+
+        Writes and deletions during the comparison can hide as large a difference. They cannot feign one.
+        """
+        await anyio.sleep(APPLIED_SECONDS)
+        counts, later = await self._counts(state.reachable), await self._stream.state()
+        if later.term != state.term:
+            raise Unavailable("the stream has changed its leader")
+        written = later.last_seq - state.last_seq
+        least, most = later.messages - written, state.messages + written
+        return {
+            server: count - min(max(count, least), most)
+            for server, count in counts.items()
+            if server in later.up_to_date
+        }
+
+    async def _counts(self, servers: tuple[str, ...]) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for _ in range(PLACEMENTS):
+            if counts.keys() >= set(servers):
+                break
+            name = secrets.token_hex(8)
+            config = {"name": name, "ack_policy": "none", "mem_storage": True, "num_replicas": 1}
+            request = {"stream_name": self._stream.name, "config": config}
+            info = await self._stream.call("CONSUMER.CREATE", request, name)
+            await self._stream.drop_consumer(name)
+            counts[info["cluster"]["leader"]] = info["num_pending"]
+        if not counts.keys() >= set(servers):
+            raise Unavailable("a replica could not be asked")
+        return {server: counts[server] for server in servers}
