@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 
@@ -26,6 +27,17 @@ class History:
     # Wallet, and when its request was sent and answered.
     found_empty: list[tuple[str, float, float]] = field(default_factory=list)
     answers: list[str] = field(default_factory=list)
+    # From when to when a damaged replica may have led. It hides mail from pickups and acks, and brings other mail back.
+    misled: list[tuple[float, float]] = field(default_factory=list)
+
+    @contextmanager
+    def short_leader(self):
+        began = time.monotonic()
+        yield
+        self.misled.append((began, time.monotonic()))
+
+    def was_misled(self, *times):
+        return any(began <= moment <= ended for moment in times for began, ended in self.misled)
 
     def received(self, wallet, batch, asked):
         self.receipts += [Receipt(wallet, letter.id, letter.label, asked) for letter in batch]
@@ -57,7 +69,10 @@ def check_mail(history):
             if addressee(r.label) != r.wallet or r.label not in history.sends
         ],
         "returned_after_ack": [
-            r.label for r in history.receipts if history.ack_confirmed.get(r.id, never) < r.asked
+            r.label
+            for r in history.receipts
+            if history.ack_confirmed.get(r.id, never) < r.asked
+            and not history.was_misled(r.asked, history.ack_confirmed[r.id])
         ],
         "more_ids_than_sends": [label for label in ids if len(ids[label]) > history.sends.get(label, 0)],
         "wrongly_empty": _wrongly_empty(history, ids),
@@ -68,7 +83,8 @@ def _wrongly_empty(history, ids):
     """Mail that was accepted before a request which found nothing, and was acknowledged only after it."""
     empty = defaultdict(list)
     for wallet, asked, answered in history.found_empty:
-        empty[wallet].append((asked, answered))
+        if not history.was_misled(asked):
+            empty[wallet].append((asked, answered))
     missed = []
     for label, accepted in history.accepted.items():
         if label in ids:

@@ -10,7 +10,7 @@ from support.jetstream import events, mail_streams
 from support.proxy import Proxy
 from support.waiting import eventually
 
-from . import disks
+from . import disks, replicas
 from .system import Machine, MachineThatDoesNotSync, MachineWithDisk, System
 from .wallets import PATIENCE_SECONDS, Wallet
 
@@ -114,6 +114,25 @@ def wrong_clock(system, traffic, random):
 
 
 @contextmanager
+def damage_leader(system, traffic, random):
+    """A wallet collects and acknowledges under a leader that lacks some of its mail. The runbook's cure follows."""
+    wallet, server = traffic.hoarder(0), random.choice(system.cluster.servers)
+    wallet.receive(30)
+    stream = f"mediator_MAIL_{shard_of_message(wallet.agent.fetch(1)[0].id)}"
+    with traffic.history.short_leader():
+        server.stop()
+        how = random.choice((disks.truncate, disks.flip_bit, disks.delete))
+        replicas.damage(server, stream, how, -random.randint(5, 15))
+        server.start()
+        wallet.receive(5)
+        replicas.make_leader(server, stream)
+        wallet.drain()
+        yield
+        replicas.cure(server, [f"mediator_{role}" for role in _STREAMS])
+    wallet.drain()
+
+
+@contextmanager
 def fill_disk(system, traffic, random):
     """Another program takes the last byte. A wallet must be able to collect meanwhile."""
     wallet = traffic.hoarder(0)
@@ -190,6 +209,7 @@ KINDS = {
     stop_nats: (0, 5),
     fill_store: (1, 5),
     wrong_clock: (2, 10),
+    damage_leader: (3, 10),
     fill_disk: (2, 10),
     cut_power: (0, 2),
     cut_power_after_setting_up: (0, 0),

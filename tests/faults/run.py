@@ -20,7 +20,11 @@ from .wallets import PATIENCE_SECONDS
 log = logging.getLogger(__name__)
 
 # The errors that a node should log in each scene.
-_DUE_ERRORS = {"disk": "is full|takes no writes|no space left|input/output error", "damage": "lost|damage"}
+_DUE_ERRORS = {
+    "cluster": "is short, and has stepped down",
+    "disk": "is full|takes no writes|no space left|input/output error",
+    "damage": "lost|damage",
+}
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,11 @@ def broken(findings):
         (sound_history(receipts=[]), ["lost"]),
         (sound_history(Receipt("bob", "id", "ann/1", asked=4)), ["misdelivered"]),
         (sound_history(Receipt("ann", "id", "ann/1", asked=7)), ["returned_after_ack"]),
+        (sound_history(Receipt("ann", "id", "ann/1", asked=7), misled=[(5, 6)]), []),
         (sound_history(Receipt("ann", "other", "ann/1", asked=4)), ["more_ids_than_sends"]),
         (sound_history(found_empty=[("ann", 2, 3)]), ["wrongly_empty"]),
+        (sound_history(found_empty=[("ann", 2, 3)], misled=[(1, 2)]), []),
+        (sound_history(found_empty=[("ann", 2, 3)], misled=[(0, 1)]), ["wrongly_empty"]),
     ],
 )
 def test_the_checker_names_each_broken_promise(history, finding):

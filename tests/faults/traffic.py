@@ -15,6 +15,7 @@ _SENDERS = 4
 
 class Traffic:
     def __init__(self, nodes, history, seed, cleanup):
+        self.history = history
         self._setting = setting = nodes, history, seed
         self.polling = [self.wallet(f"polling-{number}") for number in range(3)]
         self.polling.append(V1Wallet("polling-v1", *setting).enrol())
