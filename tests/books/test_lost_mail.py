@@ -158,6 +158,29 @@ async def test_mail_that_was_called_lost_and_turns_up_is_delivered(site):
         assert {mail.entry.id for mail in await store.pickup.fetch(mailbox, 10)} == before
 
 
+async def test_mail_that_a_damaged_copy_hid_from_a_new_log_is_logged_when_it_turns_up(site):
+    server = site.server()
+    async with site.store(server.url) as store:
+        dids = {shard_of(await fill(store, did)): did for did in (f"did:example:{n}" for n in range(20))}
+        mailbox = await send(store, dids.pop(max(dids)), 40, 1000)
+        # The log begins with whichever shard answers first, and these have newer mail.
+        for did in dids.values():
+            await send(store, did, 1)
+        before = await ids_in(store, mailbox)
+    block = mail_block(server, mailbox)
+    whole = block.read_bytes()
+    server.stop()
+    flip(block)
+    for _ in range(2):
+        server.start()
+        async with site.store(server.url, books=True) as store:
+            await audited(store)
+            logged = {e.data.message for e in await all_events(store) if e.kind == "delivery.accepted"}
+        server.stop()
+        block.write_bytes(whole)
+    assert before <= logged
+
+
 async def test_mail_that_the_log_never_knew_is_counted_by_stream(site):
     url = site.server().url
     async with site.store(url, books=True) as store:

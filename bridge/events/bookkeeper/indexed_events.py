@@ -133,10 +133,13 @@ class IndexedEvents:
 
     def reach(self) -> tuple[float | None, float | None]:
         """Since when the log holds every routine event, and every failure of accepted mail."""
-        if not (first := self.db.execute("SELECT time FROM events ORDER BY position LIMIT 1").fetchone()):
+        query = "SELECT position, time FROM events ORDER BY position LIMIT ?"
+        if not (first := self.db.execute(query, (BATCH_EVENTS,)).fetchall()):
             return None, None
+        # The shards are read side by side, so a log that has dropped nothing need not begin with its oldest event.
+        begun = min(time for _, time in first) if first[0][0] == BATCH_EVENTS else first[0][1]
 
         def since(*shares: str) -> float:
-            return max(float(first[0]), *(self.trimmed.get(share, 0.0) for share in shares))
+            return max(float(begun), *(self.trimmed.get(share, 0.0) for share in shares))
 
         return since(ROUTINE), since("undelivered", "lost")
