@@ -49,8 +49,9 @@ class Keylist(msgspec.Struct):
     older_marks_since: float = 0.0
     unknown: Unknown = {}
 
-    def has_seen(self, mark: bytes, created: float | None) -> bool:
-        if created is not None and created < self.older_marks_since - _CLOCK_SKEW_SECONDS:
+    def has_seen(self, mark: bytes, created: float | None, now: float) -> bool:
+        # A time in the future comes from a wrong clock, and would make every update an old one.
+        if created is not None and created < self.older_marks_since - _CLOCK_SKEW_SECONDS <= now:
             return True
         return mark in self.marks or mark in self.older_marks
 
@@ -125,7 +126,7 @@ class Keylists:
         mailbox, mark = owner.mailbox, fingerprint[:_MARK_BYTES]
         async with self._locks[mailbox]:
             keylist, _ = stored = await self._read(mailbox)
-            if mark and keylist.has_seen(mark, created):
+            if mark and keylist.has_seen(mark, created, self._records.link.clock.now()):
                 raise Replayed
             listed = set(keylist.registered)
             added = {bytes.fromhex(u.name_hash) for u in updates if u.add} - listed

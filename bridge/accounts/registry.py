@@ -245,7 +245,8 @@ class Registry:
         """Keeps the account's name, generation and time of last use. It writes about once a day, and never fails."""
         now, account = self._clock.now(), owner.account
         generation = generation or account.generation
-        if now - account.heard < HEARD_SECONDS and generation <= account.generation:
+        lately = now - account.heard < HEARD_SECONDS and not self._clock.is_future(account.heard)
+        if lately and generation <= account.generation:
             return
         # While the registry takes no writes, trying at every request would only slow the wallets' drain.
         if time.monotonic() - self._noting_failed_at < _NOTING_PAUSE_SECONDS:

@@ -71,11 +71,18 @@ class Mailboxes:
         async with self.reading_bodies:
             return await self.stream(mailbox).last(self.subject(mailbox))
 
+    def corrected(self, entry: Entry) -> Entry:
+        """Moves the times of mail that was accepted under a clock which has since been put forward."""
+        if lag := self.link.clock.lag(entry.accepted):
+            entry.accepted += lag
+            entry.expires += lag
+        return entry
+
     def entries(self, messages: Iterable[Stored]) -> list[Entry]:
         found = []
         for stored in messages:
             try:
-                found.append(entry_of(self.keys, stored))
+                found.append(self.corrected(entry_of(self.keys, stored)))
             except Unreadable as error:
                 self.link.faults.report("reading a stored message's header", error)
         return found

@@ -131,7 +131,7 @@ class Pickup:
             except Unreadable as error:
                 self._link.faults.report("opening a stored message", error)
                 continue
-            if mail.entry.expires > now:
+            if self._mailboxes.corrected(mail.entry).expires > now:
                 batch.append(mail)
         return batch
 

@@ -254,6 +254,7 @@ class Audit:
         now, lost = self._link.clock.now(), 0
 
         def reason(accepted: float) -> str:
+            accepted += self._link.clock.lag(accepted)
             return "expired" if accepted + self._index.read.retention <= now else "lost"
 
         for message in named:
@@ -268,8 +269,8 @@ class Audit:
             lost += unnamed * (outcome == "lost")
         if lost:
             log.error(
-                "%s has lost %d accepted message(s): the store was damaged, restored from an older copy, or changed "
-                "by something else. `mediator events --reason lost` lists them",
+                "%s has lost %d accepted message(s): the store was damaged, restored from an older copy, changed by "
+                "something else, or aged out by a server's wrong clock. `mediator events --reason lost` lists them",
                 reader.stream.name,
                 lost,
             )
