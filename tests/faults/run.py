@@ -20,7 +20,7 @@ from .wallets import PATIENCE_SECONDS
 log = logging.getLogger(__name__)
 
 # The errors that a node should log in each scene.
-_DUE_ERRORS = {
+DUE_ERRORS = {
     "cluster": "is short, and has stepped down",
     "disk": "is full|takes no writes|no space left|input/output error",
     "damage": "lost|damage",
@@ -140,8 +140,8 @@ def run(plan, folder):
             line
             for node in system.nodes
             for line in node.log.splitlines()
-            if "Traceback" in line or "ERROR" in line.upper().split()[:4]
-            if plan.scene not in _DUE_ERRORS or not re.search(_DUE_ERRORS[plan.scene], line)
+            if "ERROR" in line.upper().split()[:4]
+            if plan.scene not in DUE_ERRORS or not re.search(DUE_ERRORS[plan.scene], line)
         ]
     return _summary(plan, seconds, history, resumed, findings)
 

@@ -2,11 +2,12 @@ import pytest
 from faults.disks import needs_root
 from faults.history import History, Receipt, check_log, check_losses, check_mail
 from faults.kinds import SCENES
-from faults.run import Plan, run
+from faults.run import DUE_ERRORS, Plan, run
 
 
 @pytest.mark.cluster
 @pytest.mark.timeout(600)
+@pytest.mark.logs_errors(DUE_ERRORS["cluster"])
 def test_no_promise_is_broken_by_any_kind_of_fault(tmp_path):
     summary = run(Plan(seed=1, seconds=0, brief=True), tmp_path)
     assert summary["passed"], str(summary)
@@ -16,6 +17,7 @@ def test_no_promise_is_broken_by_any_kind_of_fault(tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.logs_errors("has lost")
 def test_the_run_fails_when_acknowledged_publishes_are_dropped(tmp_path):
     summary = run(Plan(seed=1, seconds=3, kinds=(), dropped_publishes=3), tmp_path)
     assert not summary["passed"]
@@ -24,6 +26,7 @@ def test_the_run_fails_when_acknowledged_publishes_are_dropped(tmp_path):
 
 @pytest.mark.slow
 @needs_root
+@pytest.mark.logs_errors(DUE_ERRORS["disk"])
 def test_no_promise_is_broken_by_a_full_disk_or_a_power_cut(tmp_path):
     summary = run(Plan(seed=1, seconds=0, scene="disk", brief=True), tmp_path)
     assert summary["passed"], str(summary)
@@ -33,6 +36,7 @@ def test_no_promise_is_broken_by_a_full_disk_or_a_power_cut(tmp_path):
 
 @pytest.mark.slow
 @needs_root
+@pytest.mark.logs_errors(DUE_ERRORS["damage"])
 def test_the_same_power_cut_loses_mail_on_a_server_that_does_not_sync(tmp_path):
     summary = run(Plan(seed=1, seconds=0, scene="control"), tmp_path)
     assert summary["violations"]["lost"], summary
@@ -40,6 +44,7 @@ def test_the_same_power_cut_loses_mail_on_a_server_that_does_not_sync(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
+@pytest.mark.logs_errors(DUE_ERRORS["damage"])
 def test_a_damaged_store_serves_what_is_left_and_reports_the_rest(tmp_path):
     summary = run(Plan(seed=1, seconds=0, scene="damage", brief=True), tmp_path)
     assert summary["passed"], str(summary)
