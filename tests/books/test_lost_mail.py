@@ -279,7 +279,7 @@ async def test_the_sweep_reaches_every_account_and_looks_up_only_those_that_lack
         assert suspects == [mailboxes[7], mailboxes[19], mailboxes[11]]
 
 
-@pytest.mark.logs_errors(r"has lost \d+ accepted")
+@pytest.mark.logs_errors(r"mediator_MAIL_\d has lost \d+ accepted")
 def test_the_wallet_and_the_operator_hear_of_a_loss(start_mediator):
     node = start_mediator()
     bob = Agent.enrolled(node)

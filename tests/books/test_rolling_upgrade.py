@@ -84,6 +84,10 @@ async def write_checkpoint(store, record):
     await Stream(store.link, "mediator_STATE").append(CHECKPOINT, record)
 
 
+@pytest.mark.logs_errors(
+    "failed: (a record|a note|an event) (has|is of) an unknown",
+    "failed: (a message has no usable header|a batch of events is not?( a)? JSON array)",
+)
 async def test_two_running_nodes_pass_over_what_they_do_not_know(start_nodes, nats_server, tmp_path, cleanup):
     url = nats_server.url
     nodes = start_nodes(2, url)
@@ -124,7 +128,6 @@ async def test_two_running_nodes_pass_over_what_they_do_not_know(start_nodes, na
         assert checkpoint["added_later"] == NEWS["added_later"]
 
     output = "".join(node.log for node in nodes)
-    assert "Traceback" not in output
     for doing in ("reading the journal", "reading the log", "reading an account"):
         assert f"error bridge.link.faults: {doing} failed" in output
 

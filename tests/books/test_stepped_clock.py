@@ -21,6 +21,7 @@ from support.web_server import WebServer
 
 DAY = 86_400
 PAUSED, RESUMED = "expiry is paused: the clock of the NATS server", "the clocks agree again"
+BEHIND = "mail is refused, because the clock of the NATS server is"
 
 
 @pytest.fixture
@@ -103,6 +104,7 @@ def test_one_server_of_three_is_ahead_and_leads_the_journal(tmp_path, cleanup, s
 
 
 @needs_stepped_server
+@pytest.mark.logs_errors(BEHIND)
 def test_a_boot_far_behind_refuses_mail_until_the_clock_is_right(machine):
     node, clock = machine
     bob = with_mail(node.start())
@@ -110,7 +112,7 @@ def test_a_boot_far_behind_refuses_mail_until_the_clock_is_right(machine):
     clock.step(-30 * DAY)
     node.start()
     assert bob.forward(bob.did, "refused").status == 503
-    assert "mail is refused, because the clock of the NATS server is" in node.log
+    assert BEHIND in node.log
     assert "Mail is refused" in node.run("doctor").stdout
     assert labels(bob.fetch()) == ["before"]
     clock.step(0)
@@ -135,6 +137,7 @@ def test_a_long_downtime_expires_mail_and_if_the_clock_was_wrong_refuses_none_af
 
 
 @needs_stepped_server
+@pytest.mark.logs_errors(BEHIND)
 def test_the_operator_accepts_the_time_for_a_store_that_was_made_in_the_future(machine):
     node, clock = machine
     clock.step(400 * DAY)
@@ -150,6 +153,7 @@ def test_the_operator_accepts_the_time_for_a_store_that_was_made_in_the_future(m
 
 
 @needs_stepped_server
+@pytest.mark.logs_errors("has lost 1 accepted")
 def test_fresh_mail_that_max_age_removes_is_reported_as_lost(server, start_mediator):
     node = start_mediator(NATS_URL=server.url)
     bob = with_mail(node)

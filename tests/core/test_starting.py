@@ -58,7 +58,6 @@ def test_no_process_is_left_behind(start_mediator, how):
     assert node.embedded_process in children
     assert node.stop(how) == (-how if how == signal.SIGKILL else 0)
     eventually(lambda: all(map(has_ended, children)))
-    assert "Traceback" not in node.log
 
 
 @pytest.mark.slow

@@ -14,6 +14,9 @@ import pytest
 _EXT4_IOC_SHUTDOWN = 0x8004587D
 _WITHOUT_FLUSHING = 2
 
+# What a node logs while its disk is full. The write that failed has used up a sequence, which the books then miss.
+FULL_DISK_ERRORS = "is full|takes no writes|no space left|has lost 1 accepted"
+
 
 def can_mount():
     tools = shutil.which("mkfs.ext4") and Path("/dev/loop-control").exists()

@@ -2,9 +2,8 @@ import itertools
 from contextlib import suppress
 
 import pytest
-from faults.disks import Disk, needs_root
+from faults.disks import FULL_DISK_ERRORS, Disk, needs_root
 from faults.kinds import paused
-from faults.run import DUE_ERRORS
 
 from bridge.mail.disk import working_room
 from support.agent import PICKUP, Agent, labels, letters
@@ -12,7 +11,7 @@ from support.jetstream import with_nats
 from support.nats_server import NatsServer
 from support.waiting import eventually
 
-pytestmark = [pytest.mark.slow, needs_root, pytest.mark.logs_errors(DUE_ERRORS["disk"])]
+pytestmark = [pytest.mark.slow, needs_root, pytest.mark.logs_errors(FULL_DISK_ERRORS)]
 
 STORE_FULL = (503, "e.p.me.res.storage.full")
 

@@ -170,6 +170,7 @@ async def test_a_server_that_is_down_does_not_hide_the_others(site):
 
 
 @pytest.mark.long
+@pytest.mark.logs_errors("the server refused the credentials")
 def test_credentials_reach_no_output_at_debug_level(site, authority, make_mediator, tmp_path):
     operator = Operator()
     server = site.server(**operator.config, tls=authority.server_tls())

@@ -15,7 +15,8 @@ from support.node import Node
 from support.proxy import Proxy
 from support.waiting import eventually
 
-pytestmark = pytest.mark.cluster
+# A node whose only server stays cut off for 30 s says so. The nodes are shared, so that may fall into any later test.
+pytestmark = [pytest.mark.cluster, pytest.mark.logs_errors("NATS is up, but JetStream is not")]
 
 MAILBOX_MESSAGES = 60
 SETTINGS = {"MAILBOX_MAX_MESSAGES": MAILBOX_MESSAGES, "RATE_LIMIT": 0}

@@ -66,7 +66,6 @@ def test_keys_are_rotated_without_downtime_and_then_retired(nats_server, make_me
     assert moved.ask(MEDIATION + "recipient-query").body["dids"] == [{"recipient_did": "did:example:alias"}]
     assert moved.drain() == ["under the new key"]
     eventually(lambda: len(events(nats_server.url, "delivery.failed", reason="purged")) == 2)
-    assert " error " not in a.log + b.log
 
     b.stop()
     (b.data_dir / "keys.json").write_bytes(leaked)

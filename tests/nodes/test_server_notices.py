@@ -4,11 +4,14 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
+import pytest
+
 from support.agent import Agent
 from support.nats_server import NatsServer
 from support.waiting import eventually, free_port
 
 
+@pytest.mark.logs_errors("(?i)maximum subscriptions exceeded")
 def test_a_server_that_hangs_up_is_named_and_not_hammered(tmp_path, cleanup, make_mediator):
     accounts = {"A": {"jetstream": "enabled", "users": [{"user": "a"}], "limits": {"max_subs": 10}}}
     server = NatsServer(tmp_path / "nats", accounts=accounts, no_auth_user="a", debug=True)

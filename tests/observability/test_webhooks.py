@@ -172,6 +172,7 @@ def test_posts_to_a_receiver_that_is_down_are_spaced_until_it_is_back(start_medi
 
 
 @pytest.mark.long
+@pytest.mark.logs_errors("webhooks are stopped, because the receiver answered 410")
 def test_retry_after_holds_back_every_event_and_410_stops_all_until_a_replay(start_mediator, cleanup):
     answers = [(429, {"Retry-After": "2"})]
     hook = cleanup.enter_context(closing(WebServer(lambda _: answers.pop(0) if answers else 200)))
@@ -198,6 +199,10 @@ def test_retry_after_holds_back_every_event_and_410_stops_all_until_a_replay(sta
     assert (len(hook.received), ask(node, WebhookQueue.unreplayed)) == (6, 0)
 
 
+@pytest.mark.logs_errors(
+    "(queueing events for|posting) webhooks failed: (a batch of events|an event has)",
+    "reading the log failed: (a batch of events|an event has)",
+)
 def test_records_that_cannot_be_read_are_reported_and_cost_their_neighbours_nothing(start_mediator, receiver):
     hook = receiver()
     node = start_mediator(**hook.settings)

@@ -4,7 +4,7 @@ import json
 from contextlib import closing
 
 import pytest
-from faults.disks import Disk, blocks, needs_root
+from faults.disks import FULL_DISK_ERRORS, Disk, blocks, needs_root
 from operator_tools import Operator, send
 
 from bridge.names import Names, shard_of
@@ -102,6 +102,7 @@ def test_a_full_mailbox_is_not_counted_again_as_near_its_limit(reaching):
 
 
 @pytest.mark.slow
+@pytest.mark.logs_errors("has lost 3 accepted")
 def test_lost_mail_and_the_reach_of_the_log(start_mediator):
     node = start_mediator()
     operator = Operator(node).ready()
@@ -120,6 +121,7 @@ def test_lost_mail_and_the_reach_of_the_log(start_mediator):
 
 @pytest.mark.slow
 @needs_root
+@pytest.mark.logs_errors(FULL_DISK_ERRORS)
 def test_failing_writes_lead_the_status_and_every_page(tmp_path, cleanup, start_mediator):
     disk = Disk(tmp_path, cleanup, 64)
     server = NatsServer(tmp_path / "nats", jetstream={"store_dir": str(disk.path)})
