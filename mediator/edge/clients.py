@@ -1,11 +1,23 @@
-"""What counts as one client for limits."""
+"""Who a client is, and how much of the edge one client may hold."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
-from ipaddress import IPv6Address, IPv6Network
+from ipaddress import IPv6Address, IPv6Network, ip_address, ip_network
+
+from mediator.protocols.shares import SMALL_BYTES, Share
+
+BUDGET_BYTES = 256 * 2**20
+# Longer than any address. A proxy's header may hold any text, and the caches below must not keep all of it.
+_HOST_CHARACTERS = 64
+_CACHED_HOSTS = 4096
 
 
-@lru_cache(maxsize=4096)
-def _ipv6_key(host: str) -> str:
+@lru_cache(_CACHED_HOSTS)
+def client_key(host: str) -> str:
+    """What limits count by. One IPv6 client has a whole /64 to choose from."""
+    if ":" not in host:
+        return host
     try:
         address = IPv6Address(host)
     except ValueError:
@@ -13,7 +25,67 @@ def _ipv6_key(host: str) -> str:
     return str(address.ipv4_mapped or IPv6Network((int(address), 64), strict=False))
 
 
-def client_key(client: tuple[str, int] | None) -> str:
-    """One IPv6 client has a whole /64 to choose from."""
-    host = client[0][:64] if client else ""
-    return _ipv6_key(host) if ":" in host else host
+class Proxies:
+    """The proxies whose `X-Forwarded-For` is believed."""
+
+    def __init__(self, networks: Sequence[str]) -> None:
+        self._networks = [ip_network(network) for network in networks]
+        self.include = lru_cache(_CACHED_HOSTS)(self._include)
+
+    def _include(self, host: str) -> bool:
+        try:
+            return any(ip_address(host) in network for network in self._networks)
+        except ValueError:
+            return False
+
+    def client_in(self, forwarded_for: str) -> str:
+        """Each proxy appends who called it. So the client is the last that is no proxy, and could forge the rest."""
+        for hop in reversed(forwarded_for.split(",")):
+            host = _without_port(hop.strip()[:_HOST_CHARACTERS])
+            if not self.include(host):
+                break
+        return host
+
+
+def _without_port(hop: str) -> str:
+    if hop.startswith("["):
+        return hop[1:].partition("]")[0]
+    return hop.partition(":")[0] if hop.count(":") == 1 else hop
+
+
+class Places:
+    """A cap on how many of something are open, in all and for one client."""
+
+    def __init__(self, limit: int, per_client: int) -> None:
+        self._free = limit
+        self._per_client = per_client
+        self._taken: Counter[str | None] = Counter()
+
+    def take(self, client: str | None, *, for_many: bool = False) -> bool:
+        """With `for_many`, the client is a proxy, and may take more than one client's part."""
+        if self._free <= 0 or (self._taken[client] >= self._per_client and not for_many):
+            return False
+        self._free -= 1
+        self._taken[client] += 1
+        return True
+
+    def give_back(self, client: str | None) -> None:
+        self._free += 1
+        self._taken[client] -= 1
+        if not self._taken[client]:
+            del self._taken[client]
+
+
+class Budget:
+    """A cap on the memory that large envelopes take while they arrive."""
+
+    def __init__(self, *, limited: bool) -> None:
+        self._used = 0
+        self._per_client = BUDGET_BYTES // 2 if limited else BUDGET_BYTES
+
+    def resize(self, share: Share, before: int, after: int) -> bool:
+        """Notes that an envelope has grown or gone. Returns whether it may be kept."""
+        change = after * (after > SMALL_BYTES) - before * (before > SMALL_BYTES)
+        self._used += change
+        share.held_bytes += change
+        return after <= SMALL_BYTES or (self._used <= BUDGET_BYTES and share.held_bytes <= self._per_client)

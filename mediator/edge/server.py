@@ -1,32 +1,29 @@
 """The public edge of one process."""
 
+import asyncio
 import logging
 import resource
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 
 import anyio
-from starlette.types import Receive, Scope, Send
 
 from bridge.concurrency import background
 from bridge.store import Store
-from mediator.edge.clients import client_key
-from mediator.edge.connections import KEEP_ALIVE_SECONDS, Gate, GatedHttp, GatedSocket
+from mediator.edge.clients import Budget, Places, Proxies
 from mediator.edge.discovery import describe, discovery_app
-from mediator.edge.http import Posts
-from mediator.edge.listening import serving
+from mediator.edge.http import Http, Site
 from mediator.edge.nats_transport import nats_service
 from mediator.edge.sockets import Sockets
-from mediator.edge.wire import Wire
+from mediator.edge.wire import Wire, Wires
 from mediator.protocols.dispatch import Dispatcher
-from mediator.protocols.request import Peer
 
 log = logging.getLogger(__name__)
 
-PING_SECONDS = 20
-PONG_SECONDS = 40
+STOP_GRACE_SECONDS = 15
+BACKLOG = 4096
 _CONNECTIONS_PER_REQUEST = 4
 _OTHER_FILES = 128
 # Posts to agents' endpoints take at most this many files, and at most a third of all.
@@ -57,38 +54,23 @@ async def edge(
     if max_sockets < settings.max_sockets:
         log.info("the limit on open files (ulimit -n) leaves room for %d sockets", max_sockets)
     per_client = connections * 3 // 4 if settings.rate_limit else connections
-    gate = Gate(connections, per_client, settings.trusted_proxies, dispatcher.shares)
-    sockets = Sockets(dispatcher, max_sockets)
-    discovery = discovery_app(services, stopping, store.why_not_ready)
-
-    def app(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        client = client_key(scope["client"])
-        peer = Peer(client, dispatcher.shares[client], scope["state"]["wire"].conduct)
-        # A socket is taken at any path, as a POST is. Those do not come here.
-        if scope["type"] == "websocket":
-            work = sockets(peer, scope, receive, send)
-        else:
-            work = peer.share.run(discovery, scope, receive, send)
-        return peer.share.timed(work)
-
+    wires = Wires(Places(connections, per_client), Proxies(settings.trusted_proxies), dispatcher.shares)
+    site = Site(
+        dispatcher,
+        Sockets(dispatcher, max_sockets),
+        discovery_app(services, stopping, store.why_not_ready),
+        Budget(limited=dispatcher.shares.limited),
+        settings.envelope_max_bytes,
+    )
     over_nats = nats_service(dispatcher, store.link, partial(describe, services))
-    http_class = type("Http", (GatedHttp,), {"gate": gate, "posts": Posts(dispatcher)})
-    socket_class = {"gate": gate, "too_large_report": lambda conduct: dispatcher.too_large(conduct).body}
-    async with background(gate.run, over_nats.run):
-        async with serving(
-            app,
-            listener,
-            http=lambda **given: Wire(http_class(**given)),
-            ws=type("Socket", (GatedSocket,), socket_class),
-            ws_max_size=settings.envelope_max_bytes,
-            ws_per_message_deflate=False,
-            ws_ping_interval=PING_SECONDS,
-            ws_ping_timeout=PONG_SECONDS,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            proxy_headers=bool(settings.trusted_proxies),
-            forwarded_allow_ips=list(settings.trusted_proxies),
-        ):
+    async with background(wires.keep_deadlines, over_nats.run):
+        server = await asyncio.get_running_loop().create_server(
+            partial(Wire, wires, partial(Http, site)), sock=listener, backlog=BACKLOG
+        )
+        with closing(server):
             yield
             await over_nats.stop()
+        await wires.finish(STOP_GRACE_SECONDS)
+        # Requests that came over NATS have no wire.
         while dispatcher.in_flight:  # noqa: ASYNC110
             await anyio.sleep(0.05)

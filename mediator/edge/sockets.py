@@ -1,183 +1,142 @@
 """DIDComm over WebSocket: requests are answered in turn, and live pushes go out between the answers."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, Protocol, runtime_checkable
+import logging
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from msgspec.structs import replace
-from starlette.types import Receive, Scope, Send
 
+from mediator.edge.clients import Budget, Places
+from mediator.edge.frames import Frames
+from mediator.edge.wire import Wire
 from mediator.protocols import problems
 from mediator.protocols.dispatch import Dispatcher
 from mediator.protocols.request import Peer, Pushes, Response
-from mediator.protocols.shares import Share
 
-# How long a socket may stay silent unless it is live, and how long it may refuse to take a frame.
+log = logging.getLogger(__name__)
+
+# How long a socket may stay silent unless it is live.
 IDLE_SECONDS = 300
-STALLED_SECONDS = 60
 LIVE_ACCOUNTS = 32
 _HANG_UP_SECONDS = 5
 
-# The label in metrics of each close that the mediator begins, with its code and reason.
-CLOSES = {
-    "idle": (1000, "Idle. Turn on live delivery to keep a socket open."),
-    "stalled": (1008, "Frames were not being read."),
-    "revoked": (1008, "Live delivery for this account has ended. Connect again."),
-    "too_large": (1009, "The envelope is too large. Send a reference, and move the bulk out of band."),
-    "unresponsive": (1011, "Pings went unanswered."),
-    "shutdown": (1012, "This node is stopping. Connect again."),
-    "over_limit": (1013, "This node has too many sockets. Try again later."),
-    "refused": (1013, "The request could not be served. Connect again."),
-    "busy": (1013, "This node is receiving too many large frames. Try again later."),
-}
+
+class Sockets:
+    """All the WebSockets of one process."""
+
+    def __init__(self, dispatcher: Dispatcher, limit: int) -> None:
+        limited = dispatcher.shares.limited
+        self._dispatcher = dispatcher
+        self._places = Places(limit, max(1, limit // 2) if limited else limit)
+        self._unfinished = Budget(limited=limited)
+
+    def accept(self, wire: Wire, peer: Peer, url: bytes, headers: dict[bytes, bytes]) -> None:
+        frames = Frames(wire, peer, self._unfinished, self._dispatcher)
+        if frames.shake_hands(url, headers):
+            wire.wires.start(self._serve(frames, peer))
+
+    async def _serve(self, frames: Frames, peer: Peer) -> None:
+        instruments = self._dispatcher.services.instruments
+        admitted = self._places.take(peer.client)
+        instruments.socket_opened()
+        try:
+            if admitted:
+                await peer.share.timed(_Conversation(frames, peer, self._dispatcher).run())
+            else:
+                frames.end("over_limit")
+        except Exception:
+            log.exception("a socket could not be served")
+        finally:
+            if admitted:
+                self._places.give_back(peer.client)
+            instruments.socket_closed(frames.ending or "error")
+            frames.close()
 
 
-def _close_label(event: Mapping[str, Any]) -> str:
-    if "label" in event:
-        return str(event["label"])
-    if "reason" not in event:
-        return "cut"  # The connection ended with no close frame.
-    return "closed" if event["code"] in (1000, 1001, 1005) or event["code"] >= 3000 else "error"
+class _Conversation:
+    """The requests and pushes of one socket. Handlers know it as a `Socket`."""
 
+    _tasks: TaskGroup
 
-@runtime_checkable
-class _Frames(Protocol):
-    """What ASGI does not offer of a socket."""
-
-    def belongs_to(self, share: Share) -> None: ...
-
-    async def round_trip(self) -> None: ...
-
-
-class _Connection:
-    def __init__(self, send: Send, frames: _Frames, share: Share, tasks: TaskGroup) -> None:
-        self.ending = "cut"
+    def __init__(self, frames: Frames, peer: Peer, dispatcher: Dispatcher) -> None:
         self.binary: bool | None = None
         self.memory: dict[str, object] = {}
-        self.sending = asyncio.Lock()
-        self.live: dict[str, anyio.CancelScope] = {}
-        self.tasks = tasks
-        self._send = send
         self._frames = frames
-        self._share = share
+        self._peer = peer
+        self._dispatcher = dispatcher
+        self._sending = asyncio.Lock()
+        self._live: dict[str, anyio.CancelScope] = {}
 
-    def end(self, label: str) -> None:
-        if not self.tasks.cancel_scope.cancel_called:
-            self.ending = label
-            self.tasks.cancel_scope.cancel()
+    async def run(self) -> None:
+        peer = replace(self._peer, socket=self)
+        async with anyio.create_task_group() as self._tasks:
+            while await self._answer_next(peer):
+                pass
+            self._tasks.cancel_scope.cancel()
+
+    async def _answer_next(self, peer: Peer) -> bool:
+        """Returns whether the conversation goes on."""
+        envelope = None
+        with anyio.move_on_after(None if self._live else IDLE_SECONDS):
+            envelope = await self._frames.next_message()
+        if envelope is None:
+            self._frames.end("idle")  # Unless the socket has ended for another reason.
+            return False
+        await peer.share.turn()
+        async with self._sending:
+            response = await self._dispatcher.handle(envelope, peer)
+            if response.body and await self.send(response.body) and response.after_written:
+                self._tasks.start_soon(self._once_read, replace(response, body=b""))
+        if response.hang_up:
+            # Some wallets reconnect at once, and would do so many times a second through an outage.
+            await anyio.sleep(min(response.retry_after or 0, _HANG_UP_SECONDS))
+            self._frames.end("refused")
+        return not response.hang_up
+
+    async def _once_read(self, response: Response) -> None:
+        await self.round_trip()
+        with anyio.CancelScope(shield=True):
+            await self._dispatcher.after_written(response)
+
+    def _break_off(self, label: str) -> None:
+        self._frames.end(label)
+        self._tasks.cancel_scope.cancel()
 
     async def send(self, frame: bytes) -> bool:
         self.binary = bool(self.binary)  # The first frame settles their kind for the socket's life.
-        event = {"bytes": frame} if self.binary else {"text": frame.decode()}
-        # If the peer has gone, the next event that is received tells how.
-        with anyio.move_on_after(STALLED_SECONDS) as waiting, suppress(OSError, RuntimeError):
-            await self._send({"type": "websocket.send", **event})
-            return True
-        if waiting.cancelled_caught:
-            self.end("stalled")
-        return False
+        try:
+            return await self._frames.send(frame, binary=self.binary)
+        except TimeoutError:
+            self._break_off("stalled")
+            return False
 
     async def _send_between_answers(self, frame: bytes) -> bool:
-        async with self.sending:
+        async with self._sending:
             return await self.send(frame)
 
     async def round_trip(self) -> None:
         await self._frames.round_trip()
 
     def is_live(self, mailbox: str) -> bool:
-        return mailbox in self.live
+        return mailbox in self._live
 
     async def go_live(self, mailbox: str, pushes: Pushes) -> None:
-        if len(self.live) >= LIVE_ACCOUNTS:
+        if len(self._live) >= LIVE_ACCOUNTS:
             raise problems.malformed(
                 f"At most {LIVE_ACCOUNTS} accounts can be live on one socket.", "e.p.me.res"
             )
-        await self.tasks.start(self._push, mailbox, pushes)
+        await self._tasks.start(self._push, mailbox, pushes)
 
     def end_live(self, mailbox: str) -> None:
-        if scope := self.live.pop(mailbox, None):
+        if scope := self._live.pop(mailbox, None):
             scope.cancel()
 
     async def _push(self, mailbox: str, pushes: Pushes, *, task_status: TaskStatus[None]) -> None:
         with anyio.CancelScope() as scope:
             async with pushes as push_all:
-                self.live[mailbox] = scope
+                self._live[mailbox] = scope
                 task_status.started()
                 # The next message is not read until this one is sent, which bounds what a slow reader costs.
-                await self._share.timed(push_all(self._send_between_answers))
-                self.end("revoked")
-
-
-class Sockets:
-    def __init__(self, dispatcher: Dispatcher, limit: int) -> None:
-        self._dispatcher = dispatcher
-        self._limit = limit
-        self._per_client = max(1, limit // 2) if dispatcher.shares.limited else limit
-        self._open = 0
-        self._by_client: Counter[str | None] = Counter()
-
-    async def __call__(self, peer: Peer, scope: Scope, receive: Receive, send: Send) -> None:
-        instruments, client = self._dispatcher.services.instruments, peer.client
-        frames: _Frames = scope["state"]["wire"].protocol
-        if not isinstance(frames, _Frames):
-            return  # The connection is already lost.
-        frames.belongs_to(peer.share)
-        admitted = self._open < self._limit and self._by_client[client] < self._per_client
-        self._open += admitted
-        self._by_client[client] += 1
-        instruments.socket_opened()
-        ending = "error"
-        try:
-            await receive()
-            await send({"type": "websocket.accept"})
-            ending = await self._converse(peer, frames, receive, send) if admitted else "over_limit"
-            if ending in CLOSES:
-                code, reason = CLOSES[ending]
-                with anyio.move_on_after(1), suppress(OSError, RuntimeError):
-                    await send({"type": "websocket.close", "code": code, "reason": reason})
-        finally:
-            instruments.socket_closed(ending)
-            self._open -= admitted
-            self._by_client[client] -= 1
-            if not self._by_client[client]:
-                del self._by_client[client]
-
-    async def _converse(self, peer: Peer, frames: _Frames, receive: Receive, send: Send) -> str:
-        async with anyio.create_task_group() as tasks:
-            connection = _Connection(send, frames, peer.share, tasks)
-            peer = replace(peer, socket=connection)
-            ending = None
-            while ending is None:
-                ending = await self._next(connection, peer, receive)
-            connection.end(ending)
-        return connection.ending
-
-    async def _next(self, connection: _Connection, peer: Peer, receive: Receive) -> str | None:
-        """Answers one frame, or tells why there are no more."""
-        with anyio.move_on_after(None if connection.live else IDLE_SECONDS) as waiting:
-            event = await receive()
-        if waiting.cancelled_caught:
-            return "idle"
-        if event["type"] != "websocket.receive":
-            return _close_label(event)
-        await peer.share.turn()
-        async with connection.sending:
-            response = await self._dispatcher.handle(
-                event.get("bytes") or event.get("text", "").encode(), peer
-            )
-            if response.body and await connection.send(response.body) and response.after_written:
-                connection.tasks.start_soon(self._once_read, connection, replace(response, body=b""))
-        if not response.hang_up:
-            return None
-        # Some wallets reconnect at once, and would do so many times a second through an outage.
-        await anyio.sleep(min(response.retry_after or 0, _HANG_UP_SECONDS))
-        return "refused"
-
-    async def _once_read(self, connection: _Connection, response: Response) -> None:
-        await connection.round_trip()
-        with anyio.CancelScope(shield=True):
-            await self._dispatcher.after_written(response)
+                await self._peer.share.timed(push_all(self._send_between_answers))
+                self._break_off("revoked")

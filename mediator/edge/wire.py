@@ -1,14 +1,23 @@
-"""One client's connection, read in small pieces at the pace that the client's share allows.
+"""The edge's TCP connections: their cap, their deadlines, and the pace at which each is read.
 
-Parsing is work too: one read can hold thousands of tiny frames or requests.
+Parsing is work too, since one read can hold thousands of tiny frames or requests. So a connection is parsed in
+small pieces, each when its client's share of time allows.
 """
 
 import asyncio
-from time import perf_counter
-from typing import Any, cast
+import logging
+import math
+from collections.abc import Callable, Coroutine
+from time import monotonic, perf_counter
+from typing import Any, Protocol, cast
 
-from mediator.protocols.request import Conduct
-from mediator.protocols.shares import Share
+import anyio
+
+from mediator.edge.clients import Places, Proxies, client_key
+from mediator.protocols.request import Conduct, Peer
+from mediator.protocols.shares import Share, Shares
+
+log = logging.getLogger(__name__)
 
 # A request with a usual envelope is one piece.
 _PIECE_BYTES = 6 * 1024
@@ -16,45 +25,114 @@ _PIECE_BYTES = 6 * 1024
 _BUFFER = memoryview(bytearray(3 * _PIECE_BYTES))
 
 
-class Wire(asyncio.BufferedProtocol):
-    """It is the protocol of the real transport, and the transport of uvicorn's protocol."""
+class Speaker(Protocol):
+    """What speaks on a wire: HTTP at first, and a WebSocket after an upgrade."""
 
-    def __init__(self, protocol: asyncio.Protocol) -> None:
-        self.protocol = protocol
-        self.conduct = Conduct()
-        # None for a proxy's connection, which carries many clients' requests.
-        self.share: Share | None = None
+    def received(self, data: bytes) -> None: ...
+
+    def overdue(self) -> None:
+        """The time that was given with `Wire.allow` has passed."""
+
+    def stop(self) -> None:
+        """The node is stopping: finish what has begun, and close. Called until the wire is gone."""
+
+    def lost(self) -> None:
+        """The connection has ended, or has another speaker now."""
+
+
+class Wires:
+    """All the connections of one process, and the tasks that answer them."""
+
+    def __init__(self, places: Places, proxies: Proxies, shares: Shares) -> None:
+        self.places = places
+        self.proxies = proxies
+        self.shares = shares
+        self.open: set[Wire] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.get_running_loop()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def keep_deadlines(self) -> None:
+        """One look at all of them each second spares every request and every socket a timer."""
+        while True:
+            await anyio.sleep(1)
+            now = monotonic()
+            for wire in [wire for wire in self.open if wire.deadline < now]:
+                if wire.is_closing():
+                    wire.abort()
+                else:
+                    wire.speaker.overdue()
+
+    async def finish(self, seconds: float) -> None:
+        """Lets what has begun end by itself, and cuts off what is left after `seconds`."""
+        with anyio.move_on_after(seconds):
+            while self.open or self._tasks:
+                for wire in list(self.open):
+                    wire.speaker.stop()
+                await anyio.sleep(0.05)
+        if self.open or self._tasks:
+            log.warning("connections that did not end within %g seconds are cut off", seconds)
+        for wire in list(self.open):
+            wire.abort()
+        for task in self._tasks:
+            task.cancel()
+
+
+class Wire(asyncio.BufferedProtocol):
+    speaker: Speaker
+
+    def __init__(self, wires: Wires, first_speaker: Callable[["Wire"], Speaker]) -> None:
+        self.wires = wires
+        self.deadline = math.inf
+        # Set while the client has yet to read much of what was written.
+        self.behind: asyncio.Event | None = None
+        self._first_speaker = first_speaker
         self._unparsed = b""
         self._paused = False
         self._reading = True
         self._awaits_turn = False
         self._broken = False
 
+    # Called by the event loop.
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        began = perf_counter()
+        began, wires = perf_counter(), self.wires
         self._transport = cast(asyncio.Transport, transport)
-        # Every request calls these, so they are passed on without a method in between.
-        self.write, self.is_closing = self._transport.write, self._transport.is_closing
-        self.get_write_buffer_size = self._transport.get_write_buffer_size
-        self.protocol.connection_made(cast(asyncio.Transport, self))
+        self.is_closing = transport.is_closing
+        host = (transport.get_extra_info("peername") or ("",))[0]
+        client = client_key(host)
+        self.peer = Peer(client, wires.shares[client], Conduct())
+        self.is_proxy = wires.proxies.include(host)
+        # Who is charged for parsing. Nobody on a proxy's connection, which carries many clients' requests.
+        self.share: Share | None = None if self.is_proxy else self.peer.share
+        self.admitted = wires.places.take(client, for_many=self.is_proxy)
+        self.speaker = self._first_speaker(self)
+        wires.open.add(self)
         if self.share:
             self.share.spend(began)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._broken |= exc is not None
         self._unparsed = b""
-        self.protocol.connection_lost(exc)
+        self.wires.open.discard(self)
+        if self.admitted:
+            self.wires.places.give_back(self.peer.client)
+        self.resume_writing()
+        self.speaker.lost()
         # The two refer to each other, and would hold their buffers until the next full collection.
-        self.protocol = asyncio.Protocol()
-
-    def eof_received(self) -> bool | None:
-        return self.protocol.eof_received()
+        del self.speaker
 
     def pause_writing(self) -> None:
-        self.protocol.pause_writing()
+        self.behind = asyncio.Event()
 
     def resume_writing(self) -> None:
-        self.protocol.resume_writing()
+        if self.behind:
+            self.behind.set()
+            self.behind = None
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _BUFFER
@@ -71,7 +149,7 @@ class Wire(asyncio.BufferedProtocol):
                 break
             piece, self._unparsed = self._unparsed[:_PIECE_BYTES], self._unparsed[_PIECE_BYTES:]
             began, has_turn = perf_counter(), False
-            self.protocol.data_received(piece)
+            self.speaker.received(piece)
             if self.share:
                 self.share.spend(began)
         self._set_reading()
@@ -86,35 +164,50 @@ class Wire(asyncio.BufferedProtocol):
             self._reading = wanted
             (self._transport.resume_reading if wanted else self._transport.pause_reading)()
 
-    def pause_reading(self) -> None:
+    # Called by the speaker.
+
+    def hand_to(self, speaker: Speaker, share: Share) -> None:
+        """After an upgrade. From then on, even a proxy's connection carries one client."""
+        self.speaker.lost()
+        self.speaker, self.share = speaker, share
+        self.resume()
+
+    def allow(self, seconds: float) -> None:
+        self.deadline = monotonic() + seconds
+
+    def pause(self, unread: bytes = b"") -> None:
+        """From within `received`: no further piece comes until `resume`, and then `unread` comes first."""
         self._paused = True
-        self._set_reading()
+        self._unparsed = unread + self._unparsed
 
-    def resume_reading(self) -> None:
-        self._paused = False
-        if self._unparsed:
-            asyncio.get_running_loop().call_soon(self._parse)
-        self._set_reading()
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            if self._unparsed:
+                asyncio.get_running_loop().call_soon(self._parse)
+            self._set_reading()
 
-    def set_protocol(self, protocol: asyncio.Protocol) -> None:
-        self.protocol = protocol
+    def write(self, data: bytes) -> None:
+        if not self.is_closing():
+            self._transport.write(data)
+
+    async def flushed(self) -> bool:
+        """Waits until the system has taken all that was written. Returns false if the connection broke first."""
+        while self._transport.get_write_buffer_size():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0)  # A failed write is reported in the next round of the loop.
+        return not self._broken
+
+    def end_writing(self) -> None:
+        if not self.is_closing():
+            self._transport.write_eof()
+
+    def close(self, seconds: float) -> None:
+        """The client has `seconds` to read what was written."""
+        if not self.is_closing():
+            self.allow(seconds)
+            self._transport.close()
 
     def abort(self) -> None:
         self._broken = True
         self._transport.abort()
-
-    def close(self) -> None:
-        self._transport.close()
-
-    def write_eof(self) -> None:
-        self._transport.write_eof()
-
-    def get_extra_info(self, name: str, default: Any = None) -> Any:
-        return self._transport.get_extra_info(name, default)
-
-    async def flushed(self) -> bool:
-        """Waits until the system has taken all that was written. Returns false if the connection broke first."""
-        while self.get_write_buffer_size():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        await asyncio.sleep(0)  # A failed write is reported in the next round of the loop.
-        return not self._broken

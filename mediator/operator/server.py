@@ -4,6 +4,8 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+import anyio
+import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -11,9 +13,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from bridge.accounts.operator_tokens import OperatorTokens
+from bridge.concurrency import background
 from bridge.errors import StoreError
 from bridge.store import Store
-from mediator.edge.listening import serving
+from mediator.edge.server import STOP_GRACE_SECONDS
 from mediator.operator import api, inputs
 from mediator.operator.access import Access
 from mediator.operator.console.frame import Console
@@ -69,11 +72,27 @@ async def operator_port(
 ) -> AsyncIterator[None]:
     """With `sample`, every page says that its traffic is simulated."""
     proxies = services.settings.trusted_proxies
-    async with serving(
+    config = uvicorn.Config(
         application(services, store, metrics, sample=sample),
-        listener,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
         headers=list(_HEADERS.items()),
         proxy_headers=bool(proxies),
         forwarded_allow_ips=list(proxies),
-    ):
+        timeout_graceful_shutdown=STOP_GRACE_SECONDS,
+    )
+    server, finished = uvicorn.Server(config), anyio.Event()
+
+    async def serve() -> None:
+        await server.serve([listener])
+        finished.set()
+
+    async with background(serve):
         yield
+        # uvicorn stops by itself at SIGINT and SIGTERM, and passes them on. A node has other reasons to stop too.
+        server.should_exit = True
+        await finished.wait()

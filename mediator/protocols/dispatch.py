@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Sequence
-from weakref import WeakValueDictionary
 
 from cachetools import TTLCache
 from msgspec.structs import replace
@@ -27,7 +26,6 @@ ROTATED_HEADER = "Mediator-Rotated"
 _RECEIPTS = 8
 _QUEUED_FRAME_BYTES = 16 * 1024
 _BYTES_PER_FAILURE = 16 * 1024
-_LARGE_AT_ONCE = 4
 
 
 class Dispatcher:
@@ -49,7 +47,6 @@ class Dispatcher:
         self._per_client = max(1, self._most // 2) if self.shares.limited else self._most
         self._deadline = Deadline(DEADLINE_SECONDS)
         self._frames = asyncio.Semaphore(max(1, self._most // 4))
-        self._large: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
         # A report that answers no message in particular is used again, since signing it is most of its cost.
         self._reports: TTLCache[tuple[object, ...], Response] = TTLCache(1000, 1)
 
@@ -74,7 +71,7 @@ class Dispatcher:
 
     async def _answer_large(self, envelope: bytes, peer: Peer) -> Response:
         """An envelope takes four times its size while it is opened and stored. So a client's large ones take turns."""
-        turns = self._large.setdefault(peer.client, asyncio.Semaphore(_LARGE_AT_ONCE))
+        turns = peer.share.large_envelopes
         try:
             with self._deadline:
                 await turns.acquire()

@@ -17,6 +17,7 @@ Arguments = TypeVarTuple("Arguments")
 
 # Envelopes up to this size are left out of the limits on memory, so that uploads cannot keep wallets from collecting.
 SMALL_BYTES = 64 * 1024
+_LARGE_AT_ONCE = 4
 # How long a client that has been idle may work before it has to pause.
 _BURST_SECONDS = 0.01
 # The dear part of a request may come late, such as packing a large delivery. So a client with this many
@@ -29,12 +30,23 @@ _REMEMBERED_CLIENTS = 10_000
 class Share:
     """What one client is using of this process."""
 
-    __slots__ = ("_limited", "_ready_at", "_running", "_timer", "_waiting", "held_bytes", "requests")
+    __slots__ = (
+        "_limited",
+        "_ready_at",
+        "_running",
+        "_timer",
+        "_waiting",
+        "held_bytes",
+        "large_envelopes",
+        "requests",
+    )
 
     def __init__(self, *, limited: bool) -> None:
         # Its requests that wait or run, and the bytes of its large envelopes that are in memory.
         self.requests = 0
         self.held_bytes = 0
+        # Held by each of its large envelopes while that is opened and stored.
+        self.large_envelopes = asyncio.Semaphore(_LARGE_AT_ONCE)
         self._limited = limited
         self._running = 0
         self._ready_at = 0.0
@@ -73,7 +85,7 @@ class Share:
             return await request(*arguments)
         finally:
             self._running -= 1
-            # The client has just stopped being crowded.
+            # Fewer than `_AT_ONCE` run again, so the next request need not wait out its interval.
             if self._timer and self._running == _AT_ONCE - 1:
                 self._timer.cancel()
                 self._timer = asyncio.get_running_loop().call_soon(self._next)

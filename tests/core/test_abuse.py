@@ -76,12 +76,8 @@ def test_forwarded_for_is_ignored_unless_the_proxy_is_named(start_mediator):
 
 
 def test_an_ipv6_client_is_its_whole_network():
-    assert (
-        client_key(("2001:db8::1", 1))
-        == client_key(("2001:db8::ffff:2", 2))
-        != client_key(("2001:db8:1::1", 1))
-    )
-    assert client_key(("::ffff:192.0.2.1", 1)) == client_key(("192.0.2.1", 1))
+    assert client_key("2001:db8::1") == client_key("2001:db8::ffff:2") != client_key("2001:db8:1::1")
+    assert client_key("::ffff:192.0.2.1") == client_key("192.0.2.1")
 
 
 def test_the_limiter_forgets_old_clients_but_not_a_busy_one():

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from websockets.frames import Frame, Opcode
 
-from mediator.edge.memory import BUDGET_BYTES, Budget
+from mediator.edge.clients import BUDGET_BYTES, Budget
 from mediator.protocols import dispatch
 from mediator.protocols.request import Conduct, Peer
 from mediator.protocols.shares import SMALL_BYTES, Share
