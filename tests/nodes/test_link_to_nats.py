@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import socket
 from contextlib import suppress
 
 import anyio
@@ -32,14 +33,33 @@ async def test_a_connection_that_dies_under_a_write_leaves_no_task_behind(nats_s
     async def on_closed():
         closed.set()
 
+    tasks_before, sockets_before = asyncio.all_tasks(), set(psutil.Process().net_connections())
     await client.connect(nats_server.url, allow_reconnect=False, error_cb=ignore, closed_cb=on_closed)
-    listener = (await client.subscribe("heard", cb=ignore))._wait_for_msgs_task
+    await client.subscribe("heard", cb=ignore)
     await client.flush()
-    client._transport._io_writer.transport.abort()
+    tasks = asyncio.all_tasks() - tasks_before
+    (own,) = set(psutil.Process().net_connections()) - sockets_before
+    with socket.fromfd(own.fd, own.family, own.type) as same:
+        same.shutdown(socket.SHUT_WR)
     await client.publish("unsent", b"x")
-    await client._process_op_err(ConnectionResetError())
-    await asyncio.wait([listener], timeout=10)
-    assert closed.is_set() and listener.done()
+    await client.close()
+    _, left = await asyncio.wait(tasks, timeout=10)
+    assert closed.is_set() and not left
+
+
+async def test_a_taker_gets_its_messages_in_place_of_the_subscription(nats_server):
+    async with connected(NatsOptions((nats_server.url,), "test")) as link:
+        direct, other, taken = await link.client.subscribe("a.*"), await link.client.subscribe("last"), []
+        link.client.take_directly(direct, taken.append)
+        await link.publish("a.b", b"one", {"Name": "value"}, "reply.1")
+        await link.publish("a.c", b"two")
+        await link.publish("last")
+        await other.next_msg(10)
+        assert direct.pending_msgs == 0
+    assert [(msg.subject, msg.reply, msg.headers, msg.data) for msg in taken] == [
+        ("a.b", "reply.1", {"Name": "value"}, b"one"),
+        ("a.c", "", None, b"two"),
+    ]
 
 
 @pytest.mark.parametrize("size", [0, 2000, 600_000], ids=["empty", "at once", "through nats-py"])
