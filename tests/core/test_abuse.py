@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import Frame, Opcode
 
-from mediator.edge.clients import client_key
+from mediator.edge.clients import Proxies, client_key
 from mediator.protocols import rates
 from mediator.protocols.problems import Problem
 from support.agent import MEDIATION, Agent, letter
@@ -80,13 +80,30 @@ def test_an_ipv6_client_is_its_whole_network():
     assert client_key("::ffff:192.0.2.1") == client_key("192.0.2.1")
 
 
+@pytest.mark.parametrize(
+    ("forwarded_for", "client"),
+    [
+        ("198.51.100.9, 192.0.2.1, 10.0.0.2", "192.0.2.1"),
+        ("192.0.2.1:4711,10.0.0.2:80", "192.0.2.1"),
+        ("[2001:db8::1]:4711", "2001:db8::1"),
+        ("2001:db8::1", "2001:db8::1"),
+        ("10.0.0.3, 10.0.0.2", "10.0.0.3"),
+        ("192.0.2.1, unknown", "unknown"),
+        ("", ""),
+    ],
+)
+def test_the_client_is_the_last_hop_that_is_no_proxy(forwarded_for, client):
+    assert Proxies(["10.0.0.0/8"]).client_in(forwarded_for) == client
+
+
 def test_the_limiter_forgets_old_clients_but_not_a_busy_one():
     limiter = rates.Rates(0.001)
     for number in range(150_000):
         limiter.charge(rates.REQUESTS, str(number))
-    assert len(limiter._whole_at) == 100_000
-    with pytest.raises(Problem):
-        limiter.charge(rates.REQUESTS, "149999")
+    for remembered in ("50000", "149999"):
+        with pytest.raises(Problem):
+            limiter.charge(rates.REQUESTS, remembered)
+    limiter.charge(rates.REQUESTS, "49999")
 
 
 def test_sockets_past_the_cap_are_closed_with_a_reason(start_mediator):

@@ -1,5 +1,6 @@
-"""POSTs as they come over a bare connection: pipelined, in pieces, and with each way of ending."""
+"""Requests as they come over a bare connection: pipelined, in pieces, and with each way of ending."""
 
+import signal
 import socket
 from http.client import HTTPResponse
 
@@ -89,6 +90,51 @@ def test_a_body_that_its_sender_breaks_off_is_not_taken(mediator, connection):
     assert until_closed(connection) == b""
     bob.receive_mail("whole")
     assert bob.drain() == ["whole"]
+
+
+def statuses_of(received):
+    return [int(part[:3]) for part in received.split(b"HTTP/1.1 ")[1:]]
+
+
+def test_a_long_pipeline_is_answered_whole_before_the_junk_behind_it_is_refused(connection):
+    connection.sendall(b"GET /healthz HTTP/1.1\r\n\r\n" * 500 + b"no HTTP\r\n\r\n")
+    assert statuses_of(until_closed(connection)) == [200] * 500 + [400]
+
+
+def test_leave_to_send_comes_after_the_answers_to_earlier_requests(connection):
+    connection.sendall(head(b"{}") + b"{}" + head(b"{}", "expect: 100-continue", "connection: close"))
+    received = b""
+    while b"100 Continue" not in received:
+        received += connection.recv(4096)
+    connection.sendall(b"{}")
+    assert statuses_of(received + until_closed(connection)) == [400, 100, 400]
+
+
+def test_the_head_of_a_page_has_its_length_and_no_body(connection):
+    connection.sendall(b"HEAD /healthz HTTP/1.1\r\nconnection: close\r\n\r\n")
+    lines, _, body = until_closed(connection).partition(b"\r\n\r\n")
+    assert (b"\r\ncontent-length: 3\r\n" in lines, body) == (True, b"")
+
+
+def test_an_endless_trailer_is_cut_off(connection):
+    connection.sendall(
+        b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\nx: " + b"x" * 40_000
+    )
+    assert statuses_of(until_closed(connection, or_reset=True)) == [431]
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGHUP])
+def test_a_stop_ends_idle_connections_and_finishes_a_request_that_has_begun(start_mediator, cleanup, how):
+    node = start_mediator()
+    idle, busy = (cleanup.enter_context(socket.create_connection(("127.0.0.1", node.port), 30)) for _ in "ab")
+    busy.sendall(head(b"{}", "expect: 100-continue"))
+    assert statuses_of(busy.recv(4096)) == [100]
+    node.process.send_signal(how)
+    assert until_closed(idle) == b""
+    busy.sendall(b"{}")
+    response = answer(busy)
+    assert (response.status, response.getheader("connection")) == (400, "close")
+    assert node.process.wait(30) == 0
 
 
 @pytest.mark.slow

@@ -7,12 +7,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 from websockets.frames import Frame, Opcode
 
 from mediator.edge.clients import BUDGET_BYTES, Budget
 from mediator.protocols import dispatch
-from mediator.protocols.request import Conduct, Peer
+from mediator.protocols.request import Conduct, Peer, Response
 from mediator.protocols.shares import SMALL_BYTES, Share
 from support.agent import PICKUP, Agent, letter
 from support.waiting import eventually
@@ -114,41 +115,51 @@ def test_one_address_holds_at_most_half_of_the_memory_for_large_envelopes():
     assert budget.resize(other, 0, BUDGET_BYTES // 2)
 
 
-class HeldDispatcher(dispatch.Dispatcher):
-    """Answers no envelope until `release` is set."""
+class Held:
+    """A dispatcher's only generation of DIDComm. It opens no envelope until `release` is set."""
 
     def __init__(self):
         settings = SimpleNamespace(rate_limit=0, max_requests=100, envelope_max_bytes=2**20)
-        super().__init__(SimpleNamespace(settings=settings, faults=None), [], None)
+        self.dispatcher = dispatch.Dispatcher(Mock(settings=settings), [self], None)
         self.begun, self.release = [], asyncio.Event()
 
     def send(self, client, size):
-        return asyncio.create_task(self.handle(bytes(size), Peer(client, self.shares[client], Conduct())))
+        async def status():
+            peer = Peer(client, self.dispatcher.shares[client], Conduct())
+            return (await self.dispatcher.handle(bytes(size), peer)).status
 
-    async def _answer(self, envelope, peer):
+        return asyncio.create_task(status())
+
+    def recognises(self, envelope):
+        return True
+
+    async def open(self, envelope, peer):
         self.begun.append((peer.client, len(envelope)))
+        # Outlasts the deadline on handling, so that the envelope keeps its turn.
+        with suppress(asyncio.CancelledError):
+            await self.release.wait()
         await self.release.wait()
-        return 200
+        return Mock(key_generation=None, receipts=[], answer=AsyncMock(return_value=Response()))
 
-    def refuse(self, problem, conduct):
-        return problem.status
+    def refusal(self, problem):
+        return Response(problem.status)
 
 
 async def test_a_clients_large_envelopes_take_turns_and_hold_up_no_other():
-    dispatcher, large = HeldDispatcher(), SMALL_BYTES + 1
+    held, large = Held(), SMALL_BYTES + 1
     sent = [*[("one", large)] * 6, ("one", SMALL_BYTES), ("other", large)]
-    answers = [dispatcher.send(*one) for one in sent]
+    answers = [held.send(*one) for one in sent]
     await asyncio.sleep(0)
-    assert dispatcher.begun == sent[2:]
-    assert dispatcher.in_flight == len(sent), "a node that stops must also finish those that wait"
-    dispatcher.release.set()
+    assert held.begun == sent[2:]
+    assert held.dispatcher.in_flight == len(sent), "a node that stops must also finish those that wait"
+    held.release.set()
     assert await asyncio.gather(*answers) == [200] * len(sent)
 
 
 async def test_a_large_envelope_whose_turn_does_not_come_is_refused(monkeypatch):
     monkeypatch.setattr(dispatch, "DEADLINE_SECONDS", 0.01)
-    dispatcher = HeldDispatcher()
-    *first, late = [dispatcher.send("one", SMALL_BYTES + 1) for _ in range(5)]
+    held = Held()
+    *first, late = [held.send("one", SMALL_BYTES + 1) for _ in range(5)]
     assert await late == 503
-    dispatcher.release.set()
-    assert await asyncio.gather(*first, dispatcher.send("one", SMALL_BYTES + 1)) == [200] * 5
+    held.release.set()
+    assert await asyncio.gather(*first, held.send("one", SMALL_BYTES + 1)) == [200] * 5
