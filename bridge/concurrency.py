@@ -1,12 +1,13 @@
 """Small tools for work that runs side by side."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import anyio
+from cachetools import TTLCache
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -20,6 +21,18 @@ class Locks:
 
     def __getitem__(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
+
+
+class OnceAMinute:
+    """Keeps a trouble that lasts from filling the log."""
+
+    def __init__(self) -> None:
+        self._told: TTLCache[Hashable, bool] = TTLCache(1000, 60)
+
+    def is_due(self, subject: Hashable = None) -> bool:
+        if due := subject not in self._told:
+            self._told[subject] = True
+        return due
 
 
 async def each(work: Callable[[A], Awaitable[T]], items: Sequence[A], width: int = 16) -> list[T]:

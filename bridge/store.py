@@ -58,9 +58,12 @@ class Store:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Runs what every user of the store needs. The bookkeeper is started separately."""
-        await self.under_way.listen()
         async with background(
-            self.journal.run, self.records.run, *self.mail.jobs, partial(keep_time, self.link)
+            self.journal.run,
+            self.records.run,
+            self.under_way.run,
+            *self.mail.jobs,
+            partial(keep_time, self.link),
         ):
             yield
 

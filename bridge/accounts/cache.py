@@ -1,6 +1,6 @@
 """The registry's records, read from the leader and cached so that no node acts on a withdrawn one.
 
-A node trusts its cache only for `TRUST_SECONDS` after it last read the registry's changes. Whoever
+A node trusts its cache only for a moment after it last read the registry's changes. Whoever
 withdraws something waits that long before confirming it, so by then it holds on every node.
 """
 
@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import anyio
 
+from bridge import timing
 from bridge.errors import Conflict
 from bridge.link.connection import Link
-from bridge.link.consumers import Cursor
 from bridge.link.streams import Stored, Stream
+from bridge.link.tail import Tail
 from bridge.records import StoreKeys
 
-TRUST_SECONDS = 0.25
 RACE_TRIES = 8
 _PAGE = 100
 _CACHED_RECORDS = 400_000
@@ -38,11 +38,11 @@ class RegistryCache:
         self._keys = keys
         self._cache: OrderedDict[str, Any] = OrderedDict()
         self._evictions = 0
-        self._position = 0
-        # The sequences beyond that position which this process wrote, and so need not read.
+        self._changes = self.tail(">")
+        # The sequences beyond its position which this process wrote, and so need not read.
         self._own: set[int] = set()
-        self._generation = 0
-        self._checked_at = float("-inf")
+        # When the cache was last known to have missed no change, by the monotonic clock.
+        self.checked_at = float("-inf")
         self._stale = asyncio.Event()
 
     def open(self, stored: Stored, shape: type[T]) -> T:
@@ -55,10 +55,10 @@ class RegistryCache:
 
     def at_hand(self, key: str, shape: type[T]) -> T | None:
         """The record, if it is cached and the cache can be trusted."""
-        age = time.monotonic() - self._checked_at
-        if age > TRUST_SECONDS / 2:
+        age = time.monotonic() - self.checked_at
+        if age > timing.CACHE_TRUST_SECONDS / 2:
             self._stale.set()
-        trusted = age < TRUST_SECONDS and self._generation == self.link.generation
+        trusted = age < timing.CACHE_TRUST_SECONDS and self._changes.is_unbroken
         value: T | None = self._cache.get(key) if trusted else None
         if value is not None:
             self._cache.move_to_end(key)
@@ -88,17 +88,17 @@ class RegistryCache:
         finally:
             self._evict(key)
         # If a later change is known already, it may have been to this record.
-        if cache_as and seq > max(self._own, default=self._position):
+        if cache_as and seq > max(self._own, default=self._changes.position):
             self._keep(key, self._keys.open(sealed, key, cache_as))
         if len(self._own) < _CHANGES_PER_CHECK:
             self._own.add(seq)
-        self._move_to(self._position)
+        self._skip_own()
         return seq
 
-    def _move_to(self, position: int) -> None:
-        while position + 1 in self._own:
-            position += 1
-        self._position, self._own = position, {seq for seq in self._own if seq > position}
+    def _skip_own(self) -> None:
+        while self._changes.position + 1 in self._own:
+            self._changes.position += 1
+        self._own = {seq for seq in self._own if seq > self._changes.position}
 
     async def change(self, key: str, shape: type[T], edit: Callable[[T | None], T | None]) -> T | None:
         """Writes what `edit` makes of the record, again if another writer was first. None leaves it as it is."""
@@ -117,22 +117,17 @@ class RegistryCache:
         while stored := await self.stream.next(self.root + pattern, position + 1):
             await self.stream.delete(position := stored.seq)
 
-    async def pages(self, pattern: str) -> AsyncIterator[list[Stored]]:
-        """The records whose keys match, as far as they were there at the start."""
-        cursor, end = Cursor(self.stream, self.root + pattern), (await self.stream.state()).last_seq
-        # The leader says when the end is reached, since the cursor may stand on a replica that lags.
-        while (
-            following := await self.stream.next(self.root + pattern, cursor.position + 1)
-        ) and following.seq <= end:
-            if page := await cursor.read(_PAGE):
-                yield list(page)
-            else:
-                await anyio.sleep(0.1)
-        await cursor.close()
+    def tail(self, pattern: str, position: int = 0, *, headers_only: bool = False) -> Tail:
+        """Of the records whose keys match."""
+        return Tail(self.stream, self.root + pattern, position, headers_only=headers_only)
+
+    def pages(self, pattern: str) -> AsyncIterator[list[Stored]]:
+        """The records whose keys match, at least as far as they were there at the start."""
+        return self.tail(pattern).pages(_PAGE)
 
     async def spread(self) -> None:
         """Returns when every node has dropped what it cached before this call."""
-        await anyio.sleep(TRUST_SECONDS * 1.1)
+        await anyio.sleep(timing.CACHE_SPREAD_SECONDS)
 
     def _evict(self, key: str) -> None:
         self._evictions += 1
@@ -146,21 +141,20 @@ class RegistryCache:
             self._stale.clear()
 
     async def _check(self) -> None:
-        generation = self.link.generation
-        if generation == self._generation:
-            for _ in range(_CHANGES_PER_CHECK):
-                asked_at = time.monotonic()
-                change = await self.stream.next(self.root + ">", self._position + 1)
-                if change is None:
-                    self._checked_at = asked_at
-                    return
-                if change.seq not in self._own:
-                    self._evict(change.subject.removeprefix(self.root))
-                self._move_to(max(self._position, change.seq))
+        for _ in range(_CHANGES_PER_CHECK):
+            asked_at = time.monotonic()
+            if not self._changes.is_unbroken:
+                break
+            if (change := await self._changes.next()) is None:
+                self.checked_at = asked_at
+                return
+            if change.seq not in self._own:
+                self._evict(change.subject.removeprefix(self.root))
+            self._skip_own()
         # Too far behind, or connected anew to a store that may have been restored: start again.
         asked_at = time.monotonic()
-        self._position = (await self.stream.state()).last_seq
+        self._changes = await self.tail(">").from_now()
         self._evictions += 1
         self._cache.clear()
         self._own.clear()
-        self._generation, self._checked_at = generation, asked_at
+        self.checked_at = asked_at

@@ -11,9 +11,10 @@ import random
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import anyio
 import nats.errors
@@ -21,6 +22,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
+from bridge import timing
 from bridge.errors import Denied, Unavailable
 from bridge.link.clock import Clock
 from bridge.link.connect_errors import explain
@@ -34,7 +36,6 @@ log = logging.getLogger(__name__)
 # nats-py's way of starting TLS makes asyncio warn, harmlessly, whenever a server hangs up.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 
-REQUEST_SECONDS = 3.0
 _PING_SECONDS = 1.0
 _SILENCE_SECONDS = 4
 _REDIAL_SECONDS = 0.25
@@ -47,6 +48,12 @@ _BROKEN = (OSError, RuntimeError, nats.errors.Error)
 Handler = Callable[[Msg], Awaitable[None]]
 
 
+@dataclass(frozen=True, eq=False)
+class _Subscriber:
+    handle: Handler
+    missed: Callable[[], object]
+
+
 class NoResponders(Unavailable):
     """Nothing listens on the subject."""
 
@@ -56,8 +63,8 @@ class Link:
         self.options = options
         self.names = Names(options.prefix)
         self.node = secrets.token_hex(8)
-        # Rises with every connection. What was learnt under an earlier value may be untrue.
-        self.generation = 0
+        # Counts the connections. What was learnt on an earlier one may be untrue. Only this package reads it.
+        self.session = 0
         self.connected = False
         self.client = TunedClient()
         self.clock = Clock()
@@ -67,7 +74,7 @@ class Link:
         self._tokens = itertools.count()
         self._pending: dict[str, tuple[asyncio.Future[Msg], float, str]] = {}
         self._sinks: dict[str, Callable[[Msg], None]] = {}
-        self._handlers: dict[str, Handler] = {}
+        self._subscribers: dict[str, list[_Subscriber]] = {}
         self._subscriptions: dict[str, Subscription] = {}
         self._greeters: list[Callable[[Client], Awaitable[None]]] = []
         self._lost = asyncio.Event()
@@ -119,7 +126,7 @@ class Link:
                 self._fail_all()
 
         try:
-            with anyio.fail_after(REQUEST_SECONDS + 1):
+            with anyio.fail_after(timing.REQUEST_SECONDS + 1):
                 await client.connect(
                     **self.options.for_server(url),
                     name=self.options.prefix,
@@ -129,7 +136,7 @@ class Link:
                     error_cb=on_error,
                     closed_cb=on_closed,
                     lame_duck_mode_cb=on_lame_duck,
-                    flush_timeout=REQUEST_SECONDS,
+                    flush_timeout=timing.REQUEST_SECONDS,
                     # Whoever waits for room in a bounded queue waits for ever once the connection is lost.
                     flusher_queue_size=0,
                     inbox_prefix=f"_INBOX.{self.options.prefix}",
@@ -146,16 +153,19 @@ class Link:
                     await greet(client)
                 # Last, so that a subscription made while the greetings waited is not missed.
                 self._subscriptions = {
-                    subject: await client.subscribe(subject, cb=handler)
-                    for subject, handler in list(self._handlers.items())
+                    subject: await client.subscribe(subject, cb=partial(self._hand_out, subject))
+                    for subject in list(self._subscribers)
                 }
         except _BROKEN as error:
             await _discard(client)
             cause = causes[0] if causes and isinstance(error, nats.errors.NoServersError) else error
             raise explain(cause, self.options) from error
         self.client, self._url, self._lost, self.connected = client, url, lost, True
-        self.generation += 1
+        self.session += 1
         self._server_is_leaving = False
+        for subscribers in self._subscribers.values():
+            for subscriber in subscribers:
+                subscriber.missed()
 
     async def run(self) -> None:
         """Keeps a connection up until cancelled."""
@@ -270,7 +280,7 @@ class Link:
         payload: bytes = b"",
         headers: dict[str, str] | None = None,
         *,
-        seconds: float = REQUEST_SECONDS,
+        seconds: float = timing.REQUEST_SECONDS,
         future: asyncio.Future[Msg] | None = None,
     ) -> Msg:
         if not self._settled.is_set():
@@ -335,18 +345,30 @@ class Link:
         with suppress(Unavailable):
             await self.publish(subject, reply=self._inbox + "unread")
 
-    async def subscribe(self, subject: str, handler: Handler) -> None:
-        """Subscribes now and on every later connection."""
-        await self.unsubscribe(subject)
-        self._handlers[subject] = handler
-        with suppress(*_BROKEN):
-            self._subscriptions[subject] = await self.client.subscribe(subject, cb=handler)
+    @asynccontextmanager
+    async def subscribed(
+        self, subject: str, handle: Handler, missed: Callable[[], object] = lambda: None
+    ) -> AsyncIterator[None]:
+        """On this connection and every later one, at each of which `missed` is called. A subject may have several."""
+        subscribers = self._subscribers.setdefault(subject, [])
+        subscribers.append(subscriber := _Subscriber(handle, missed))
+        try:
+            if len(subscribers) == 1:
+                with suppress(*_BROKEN):
+                    callback = partial(self._hand_out, subject)
+                    self._subscriptions[subject] = await self.client.subscribe(subject, cb=callback)
+            yield
+        finally:
+            subscribers.remove(subscriber)
+            if not subscribers:
+                del self._subscribers[subject]
+                if subscription := self._subscriptions.pop(subject, None):
+                    with anyio.move_on_after(1, shield=True), suppress(*_BROKEN):
+                        await subscription.unsubscribe()
 
-    async def unsubscribe(self, subject: str) -> None:
-        self._handlers.pop(subject, None)
-        if subscription := self._subscriptions.pop(subject, None):
-            with suppress(*_BROKEN):
-                await subscription.unsubscribe()
+    async def _hand_out(self, subject: str, msg: Msg) -> None:
+        for subscriber in list(self._subscribers.get(subject, ())):
+            await subscriber.handle(msg)
 
     async def on_every_connection(self, greet: Callable[[Client], Awaitable[None]]) -> None:
         self._greeters.append(greet)

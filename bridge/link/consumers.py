@@ -8,13 +8,12 @@ from typing import Any
 import msgspec
 from nats.aio.msg import Msg
 
+from bridge import timing
 from bridge.errors import StoreError, Unavailable
 from bridge.link.connection import ack_tokens
 from bridge.link.copies import PLACEMENTS
 from bridge.link.new_subjects import first_request
 from bridge.link.streams import Stored, Stream, api_subject, call
-
-IDLE_SECONDS = 30
 
 
 class Pulled(Stored):
@@ -29,6 +28,7 @@ class Consumer:
         self._config: dict[str, Any] = {}
         self._link = stream.link
         self._name = secrets.token_hex(8)
+        self._session = self._link.session
         self._delivered = 0
         self._new = True
         self.pending = 0
@@ -36,6 +36,11 @@ class Consumer:
         self.server = ""
         # Set when a pull ends on its byte limit. The server may then have moved past a message that it did not send.
         self.spent = False
+
+    @property
+    def is_connected(self) -> bool:
+        """False once the connection is another. What the consumer has read may then be from before a restore."""
+        return self._session == self._link.session
 
     @classmethod
     async def create(cls, stream: Stream, subject: str, start: int = 1, **config: Any) -> "Consumer":
@@ -48,7 +53,7 @@ class Consumer:
             "ack_policy": "none",
             "mem_storage": True,
             "num_replicas": 1,
-            "inactive_threshold": IDLE_SECONDS * 10**9,
+            "inactive_threshold": timing.CONSUMER_IDLE_SECONDS * 10**9,
         } | config
         request = {"stream_name": stream.name, "config": consumer._config}
         info = await call(stream.link, consumer._operation("CREATE"), request)
@@ -101,9 +106,10 @@ class Consumer:
             {"batch": count, "max_bytes": max_bytes, "no_wait": True, "expires": int(wait * 1e9)}
         )
         subject = api_subject(self._link, self._operation("MSG.NEXT"))
-        ask, new, self._new = partial(self._link.pull, subject, request, self._name, take), self._new, False
+        ask = partial(self._link.pull, subject, request, self._name, take)
         try:
-            last = await (first_request(ask) if new else ask())
+            last = await (first_request(ask) if self._new else ask())
+            self._new = False
         except StoreError:
             await self.close()
             raise
@@ -120,39 +126,3 @@ class Consumer:
 
     async def close(self) -> None:
         await self._stream.drop_consumer(self._name)
-
-
-class Cursor:
-    """Follows a stream from a position, through outages and without gaps."""
-
-    def __init__(
-        self, stream: Stream, subject: str, position: int = 0, *, headers_only: bool = False
-    ) -> None:
-        self.position = position
-        self._stream = stream
-        self._subject = subject
-        self._headers_only = headers_only
-        self._consumer: Consumer | None = None
-
-    async def _create(self) -> Consumer:
-        # A short replica would pass over what it lacks.
-        server = await self._stream.copies.fullest(await self._stream.recent_state())
-        return await Consumer.create_on(
-            server, self._stream, self._subject, self.position + 1, headers_only=self._headers_only
-        )
-
-    async def read(self, count: int, wait: float = 0) -> list[Pulled]:
-        """The next messages. An empty answer may come from a replica that lags."""
-        consumer, self._consumer = self._consumer, None
-        consumer = consumer or await self._create()
-        batch = [pulled for pulled in await consumer.pull(count, wait=wait) if pulled.seq > self.position]
-        if not consumer.spent:
-            self._consumer = consumer
-        if batch:
-            self.position = batch[-1].seq
-        return batch
-
-    async def close(self) -> None:
-        if self._consumer:
-            await self._consumer.close()
-            self._consumer = None

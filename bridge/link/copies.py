@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from bridge import timing
 from bridge.errors import Denied, Fault, Rejected, Unavailable
 
 if TYPE_CHECKING:
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
 # So many consumers all miss a given server of three once in 3,000 times, and one of five once in 90.
 PLACEMENTS = 20
-# A follower that holds a write applies it with the leader's next heartbeat, which comes every second.
-APPLIED_SECONDS = 2.0
 # After this long a leader is examined again, if that was refused or it could not be made to step down.
 _ASK_AGAIN_SECONDS = 30.0
 
@@ -99,7 +98,7 @@ class Copies:
 
         Writes and deletions during the comparison can hide as large a difference. They cannot feign one.
         """
-        await anyio.sleep(APPLIED_SECONDS)
+        await anyio.sleep(timing.FOLLOWER_LAG_SECONDS)
         counts, later = await self._counts(state.reachable), await self._stream.state()
         if later.term != state.term:
             raise Unavailable("the stream has changed its leader")

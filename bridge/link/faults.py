@@ -4,20 +4,17 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cachetools import TTLCache
-
+from bridge.concurrency import OnceAMinute
 from bridge.errors import Fault, StoreError
 
 log = logging.getLogger(__name__)
-
-_REPEAT_SECONDS = 60
 
 
 class Faults:
     def __init__(self) -> None:
         # Every reason starts at zero, since a metric that first appears at one shows no increase.
         self.counts = {kind.reason: 0 for kind in Fault.__subclasses__()}
-        self._logged: TTLCache[tuple[str, str], bool] = TTLCache(1000, _REPEAT_SECONDS)
+        self._errors = OnceAMinute()
 
     def report(self, doing: str, error: StoreError) -> None:
         """A lasting fault is counted, and logged as an error once a minute. An outage is a debug line."""
@@ -25,8 +22,7 @@ class Faults:
             log.debug("%s waits for NATS: %s", doing, error)
             return
         self.counts[error.reason] += 1
-        if (doing, error.reason) not in self._logged:
-            self._logged[doing, error.reason] = True
+        if self._errors.is_due((doing, error.reason)):
             log.error("%s failed: %s", doing, error)
 
     @contextmanager

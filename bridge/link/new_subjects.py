@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Callable
 import anyio
 from nats.aio.msg import Msg
 
-from bridge.link.connection import REQUEST_SECONDS, NoResponders
+from bridge import timing
+from bridge.link.connection import NoResponders
 
 
-async def first_request(ask: Callable[[], Awaitable[Msg]], seconds: float = REQUEST_SECONDS) -> Msg:
+async def first_request(ask: Callable[[], Awaitable[Msg]], seconds: float = timing.REQUEST_SECONDS) -> Msg:
     """Asks until somebody hears. A request that nobody heard had no effect, so it is safe to repeat."""
     deadline, pause = time.monotonic() + seconds, 0.005
     while True:

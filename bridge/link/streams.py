@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from bridge import timing
 from bridge.errors import Conflict, MailboxFull, Rejected, StoreFull, Unavailable
 from bridge.link.connection import Link, NoResponders
 from bridge.link.copies import Copies
@@ -24,12 +25,6 @@ _WRONG_SEQUENCE = (10071, 10164)
 _OUT_OF_SPACE = (10002, 10023)
 # What JetStream answers while a cluster elects leaders, a server starts, or the same write is still under way.
 _PASSING = (10008, 10009, 10118, 10158)
-# A leader is believed if it heard from a majority within the first time, and then for the second time longer.
-# Their sum is below the 4 s of silence after which the replicas could have elected another.
-_HEARD_SECONDS = 2.5
-_LEADS_SECONDS = 1.0
-# How long a write waits for a stream's new leader to be known. An election takes longer, and is an outage.
-_NEW_LEADER_SECONDS = 0.5
 
 
 class _Error(msgspec.Struct):
@@ -79,7 +74,7 @@ class _Peer(msgspec.Struct):
 
     @property
     def heard(self) -> bool:
-        return 0 < self.active < _HEARD_SECONDS * 10**9
+        return 0 < self.active < timing.MAJORITY_HEARD_SECONDS * 10**9
 
 
 class _Group(msgspec.Struct):
@@ -186,11 +181,11 @@ class Stream:
 
     async def state(self, subject: str = "") -> State:
         """The stream's state, with the count of `subject` if one is given."""
-        generation, asked_at = self.link.generation, time.monotonic()
+        session, asked_at = self.link.session, time.monotonic()
         info = await self._ask("INFO", {"subjects_filter": subject}, _Info)
         if not info.cluster.answered_by_leader:
             raise Unavailable("the stream has no leader that a majority follows")
-        self._led = (generation, asked_at + _LEADS_SECONDS if info.cluster.replicas else float("inf"))
+        self._led = (session, asked_at + timing.LEADS_SECONDS if info.cluster.replicas else float("inf"))
         if peers := info.cluster.replicas:
             info.state.leader = info.cluster.leader
             info.state.term = f"{info.cluster.leader} {info.cluster.leader_since}"
@@ -203,7 +198,7 @@ class Stream:
 
     async def recent_state(self) -> State:
         """A state whose leader is known to lead still. Its figures may be old."""
-        return await self.state() if self._led < (self.link.generation, time.monotonic()) else self._state
+        return await self.state() if self._led < (self.link.session, time.monotonic()) else self._state
 
     async def counts(self, over: float = 0) -> AsyncIterator[tuple[str, int]]:
         """Every subject that has more than `over` messages, with how many."""
@@ -229,7 +224,7 @@ class Stream:
             reply = await self.link.request(subject, data, headers)
         except NoResponders:
             again = partial(self.link.request, subject, data, headers)
-            reply = await first_request(again, _NEW_LEADER_SECONDS)
+            reply = await first_request(again, timing.NEW_LEADER_SECONDS)
         try:
             ack = _checked(reply.data, _Stored)
         except Rejected as error:

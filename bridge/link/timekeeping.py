@@ -8,7 +8,7 @@ from datetime import datetime
 
 import anyio
 
-from bridge import records
+from bridge import records, timing
 from bridge.concurrency import each
 from bridge.errors import StoreError, Unavailable, Unreadable
 from bridge.link.clock import Answer, uptime
@@ -19,8 +19,6 @@ from bridge.names import SHARDS
 
 log = logging.getLogger(__name__)
 
-# Longer than a cluster takes to elect a leader.
-_STRANDED_SECONDS = 10.0
 # How often a cluster's other servers are asked while nothing is amiss, and how long each may take.
 _SURVEY_SECONDS = 5.0
 _ANSWER_SECONDS = 1.0
@@ -92,14 +90,14 @@ async def keep_time(link: Link) -> None:
     """Keeps the clock set, and leaves a server that is cut off from its cluster but still answers pings."""
     keeper = _Keeper(link)
     while True:
-        generation, served_at = link.generation, time.monotonic()
-        while time.monotonic() - served_at < _STRANDED_SECONDS:
+        session, served_at = link.session, time.monotonic()
+        while time.monotonic() - served_at < timing.STRANDED_SECONDS:
             with link.faults.reported("asking JetStream for the time"):
                 await keeper.check()
                 served_at = time.monotonic()
                 await keeper.record()
             await anyio.sleep(1)
-        if link.connected and generation == link.generation:
+        if link.connected and session == link.session:
             log.warning("JetStream does not answer through this NATS server")
             link.move_on()
 

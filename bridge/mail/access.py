@@ -9,6 +9,8 @@ from bridge.accounts.cache import RegistryCache
 from bridge.accounts.records import Account, Recipient
 from bridge.accounts.registry import Registry
 from bridge.concurrency import each
+from bridge.errors import StoreError
+from bridge.link.tail import Tail
 
 _CHECK_SECONDS = 0.5
 
@@ -18,7 +20,7 @@ def _admits(account: Account | None, name_hash: str) -> bool:
 
 
 class Access:
-    """Follows the registry's changes, so an idle feed costs no reads of its own."""
+    """Follows the changes to accounts, so an idle feed costs no reads of its own."""
 
     def __init__(self, records: RegistryCache, registry: Registry) -> None:
         self._records = records
@@ -27,8 +29,7 @@ class Access:
         # For each mailbox: what to call when access ends, and the name that signed in.
         self._watched: dict[str, dict[Callable[[], None], str]] = {}
         self._to_check: set[str] = set()
-        self._generation: int | None = None
-        self._position = 0
+        self._changes: Tail | None = None
 
     async def holds(self, owner: Recipient) -> bool:
         return _admits(await self._registry.account(owner.mailbox), owner.name_hash)
@@ -50,31 +51,35 @@ class Access:
         while True:
             await anyio.sleep(_CHECK_SECONDS)
             if not self._watched:
-                self._generation, self._to_check = None, set()
+                self._changes = None
                 continue
             with self._link.faults.reported("checking who may stay live"):
                 await self._find_changes()
                 await each(self._check, list(self._to_check))
 
     async def _find_changes(self) -> None:
-        stream, generation = self._records.stream, self._link.generation
-        last = (await stream.state()).last_seq
-        # After a reconnection the store may be a restored one, whose sequences mean something else.
-        if generation != self._generation or last < self._position:
+        if self._changes is None or not self._changes.is_unbroken:
+            # Nothing tells what has changed until now, so all are checked.
+            self._changes = await self._records.tail("account.*").from_now()
             self._to_check.update(self._watched)
-            self._generation, self._position = generation, last
-        while self._position < last:
-            change = await stream.next(self._records.root + "account.*", self._position + 1)
-            self._position = change.seq if change else last
-            if change and (mailbox := change.subject.rpartition(".")[2]) in self._watched:
+        # After any error, the next round begins anew.
+        changes, self._changes = self._changes, None
+        end = await changes.end()
+        while changes.position < end and (change := await changes.next()):
+            if (mailbox := change.subject.rpartition(".")[2]) in self._watched:
                 self._to_check.add(mailbox)
+        await changes.move_to(max(changes.position, end))
+        self._changes = changes
 
     async def _check(self, mailbox: str) -> None:
-        # A feed that begins during the read may belong to a newer owner, so it waits for the next check.
+        # A feed that begins during the read may belong to a newer owner. It asks for a check of its own.
         watchers = dict(self._watched.get(mailbox, {}))
-        account = await self._registry.account(mailbox, fresh=True) if watchers else None
+        self._to_check.discard(mailbox)
+        try:
+            account = await self._registry.account(mailbox, fresh=True) if watchers else None
+        except StoreError:
+            self._to_check.add(mailbox)
+            raise
         for on_end, name_hash in watchers.items():
             if not _admits(account, name_hash):
                 on_end()
-        if self._watched.get(mailbox, {}).keys() <= watchers.keys():
-            self._to_check.discard(mailbox)

@@ -9,8 +9,8 @@ import random
 from contextlib import suppress
 
 import anyio
-from nats.aio.msg import Msg
 
+from bridge.link.broadcast import Broadcast, Words
 from bridge.mail.mailboxes import Mailboxes
 
 # So many processes can each use their part of the room at once, and together not pass the limit.
@@ -26,16 +26,18 @@ class Counting:
     def __init__(self, mailboxes: Mailboxes, limit: int) -> None:
         self._mailboxes = mailboxes
         self._link = mailboxes.link
-        self._subject = self._link.names.subject("filling")
+        self._reports = Broadcast(self._link, Words, "filling")
         self._limit = limit
         # For each mailbox over a quarter full: how many messages this process may still add without reading.
         self._allowances: dict[str, int] = {}
-        self._surveyed_generation: int | None = None
+        # Whether every mailbox that is filling is among those. Reports from before a connection are not heard.
+        self._knows_all = False
+        self._outages = 0
         self._survey_due = asyncio.Event()
 
     def may_skip(self, mailbox: str) -> bool:
         """Whether one more message can be stored without reading the count."""
-        if self._surveyed_generation != self._link.generation:
+        if not self._knows_all:
             self._survey_due.set()
             return False
         if (allowance := self._allowances.get(mailbox)) is None:
@@ -46,7 +48,7 @@ class Counting:
     async def was_read(self, mailbox: str, count: int) -> None:
         self._allowances.pop(mailbox, None)
         if self._note(mailbox, count):
-            await self._link.tell(self._subject, f"{self._link.node} {mailbox} {count}".encode())
+            await self._reports.tell([self._link.node, mailbox, str(count)])
 
     def _note(self, mailbox: str, count: int) -> bool:
         if filling := count > self._limit / 4:
@@ -54,28 +56,30 @@ class Counting:
             self._allowances[mailbox] = min(allowance, self._allowances.get(mailbox, allowance))
         return filling
 
-    async def _on_report(self, msg: Msg) -> None:
+    def _on_report(self, words: Words) -> None:
         # A later version may add words, or send something else altogether.
         with suppress(ValueError):
-            node, mailbox, count, *_ = msg.data.decode().split(" ")
+            node, mailbox, count, *_ = words
             if node != self._link.node:
                 self._note(mailbox, int(count))
 
+    def _on_outage(self) -> None:
+        self._knows_all, self._outages = False, self._outages + 1
+
     async def run(self) -> None:
-        """Surveys all mailboxes once on each connection, since reports that were sent before it are not heard."""
-        await self._link.subscribe(self._subject, self._on_report)
-        while True:
-            await self._survey_due.wait()
-            with self._link.faults.reported("counting the mailboxes"):
-                await self._survey()
-                self._survey_due.clear()
-                continue
-            await anyio.sleep(_RETRY_SECONDS)
+        async with self._reports.listening(self._on_report, self._on_outage):
+            while True:
+                await self._survey_due.wait()
+                with self._link.faults.reported("counting the mailboxes"):
+                    await self._survey()
+                    self._survey_due.clear()
+                    continue
+                await anyio.sleep(_RETRY_SECONDS)
 
     async def _survey(self) -> None:
-        generation, self._allowances = self._link.generation, {}
+        outages, self._allowances = self._outages, {}
         for stream in self._mailboxes.shards:
             if (await stream.state()).messages > self._limit / 4:
                 async for subject, count in stream.counts(over=self._limit / 4):
                     self._note(subject.rpartition(".")[2], count)
-        self._surveyed_generation = generation
+        self._knows_all = outages == self._outages

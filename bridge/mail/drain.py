@@ -23,7 +23,6 @@ class Drain:
         # Whether no replica holds older mail, or any between those messages. Only then may a purge delete them.
         self.gapless = False
         self.consumer = consumer
-        self.generation = mailboxes.link.generation
         self._mailboxes = mailboxes
         self._vouched = vouched
         self._mailbox = mailbox

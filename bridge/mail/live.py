@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 import anyio
 from anyio.lowlevel import checkpoint
 
+from bridge import timing
 from bridge.accounts.records import Recipient
 from bridge.errors import StoreError
 from bridge.mail.access import Access
@@ -16,7 +17,6 @@ from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.pickup import Pickup
 from bridge.mail.presence import Announcer
 from bridge.mail.record import Mail
-from bridge.mail.redelivery import REPEAT_SECONDS
 from bridge.mail.wakeups import Wakeups
 
 _REMEMBERED_PUSHES = 1000
@@ -33,8 +33,7 @@ class Feed:
 
     def __init__(self, live: "Live", owner: Recipient, turn: Turn, *, repeat: bool) -> None:
         self.position = 0
-        # Whether mail that is not acknowledged comes again. It may be changed while the feed runs.
-        self.repeat = repeat
+        self._repeat = repeat
         self._live = live
         self._owner = owner
         self._mailbox = owner.mailbox
@@ -43,8 +42,9 @@ class Feed:
         # Mail may have been stored that no wake-up named, so the mailbox is read until nothing follows.
         self._unsure = True
         self._ended = False
-        # The connection on which `position` was last known to be right, and when that was.
-        self._checked = (live.mailboxes.link.generation, live.mailboxes.link.clock.now())
+        # When `position` was last known to be right, and how many outages since then are yet to be looked into.
+        self._right_at = live.mailboxes.link.clock.now()
+        self._outages = 0
         self._wakeup = asyncio.Event()
         # When each push is due again, and its id. An idle feed holds no queue, since an empty one is large.
         self._pushed: deque[tuple[float, str]] | None = None
@@ -53,6 +53,9 @@ class Feed:
         self._announced = max(self._announced, seq)
         self._unsure |= not seq
         self._wakeup.set()
+
+    def doubt_position(self) -> None:
+        self._outages += 1
 
     def end(self) -> None:
         self._ended = True
@@ -81,9 +84,9 @@ class Feed:
     def handed_over(self, mail: Mail) -> None:
         """Counts and logs the delivery."""
         again = self._live.pickup.deliveries.pushed(mail.entry)
-        if again and self.repeat:
+        if again and self._repeat:
             self._pushed = self._pushed or deque(maxlen=_REMEMBERED_PUSHES)
-            self._pushed.append((time.monotonic() + REPEAT_SECONDS, mail.entry.id))
+            self._pushed.append((time.monotonic() + timing.REPEAT_PUSH_SECONDS, mail.entry.id))
 
     async def _still_allowed(self) -> bool:
         if not await self._live.access.holds(self._owner):
@@ -92,17 +95,17 @@ class Feed:
 
     async def _rewind(self) -> None:
         """A store that was damaged or restored gives out sequences again, so new mail may lie behind the position."""
-        mailboxes, (_, since) = self._live.mailboxes, self._checked
-        checked = (mailboxes.link.generation, mailboxes.link.clock.now())
+        mailboxes, since, outages = self._live.mailboxes, self._right_at, self._outages
+        now = mailboxes.link.clock.now()
         if mailboxes.link.clock.is_future(since):
             since = 0  # The clock was set back, so any of the mail may be new.
         last = (await mailboxes.stream(self._mailbox).state()).last_seq
         newer = [entry.seq - 1 for entry in await mailboxes.listing(self._mailbox) if entry.accepted > since]
-        self.position, self._checked, self._unsure = min(self.position, last, *newer), checked, True
+        self.position, self._right_at, self._unsure = min(self.position, last, *newer), now, True
+        self._outages -= outages
 
     async def _new(self) -> Mail | None:
-        link = self._live.mailboxes.link
-        if self._checked[0] != link.generation:
+        if self._outages:
             await self._turn()
             await self._rewind()
         while self._unsure or self._announced > self.position:
@@ -118,8 +121,8 @@ class Feed:
                 continue  # The position stays: a server that lost the write gives its sequence out again.
             self.position, self._announced = stored.seq, max(self._announced, announced)
             self._unsure |= unsure
-            if self._checked[0] == link.generation:
-                self._checked = (link.generation, link.clock.now())
+            if not self._outages:
+                self._right_at = self._live.mailboxes.link.clock.now()
             for mail in self._live.pickup.opened([stored]):
                 return mail
         return None
@@ -160,12 +163,12 @@ class Live:
         """
         feed, mailbox = Feed(self, owner, turn, repeat=repeat), owner.mailbox
         try:
-            await self._wakeups.listen(mailbox, feed.wake)
+            await self._wakeups.listen(mailbox, feed)
             if not backlog:
                 feed.position = (await self.mailboxes.stream(mailbox).state()).last_seq
             self._announcer.changed(mailbox)
             with self.access.watching(owner, feed.end):
                 yield feed
         finally:
-            self._wakeups.leave(mailbox, feed.wake)
+            self._wakeups.leave(mailbox, feed)
             self._announcer.changed(mailbox)

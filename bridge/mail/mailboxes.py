@@ -8,6 +8,7 @@ from bridge.errors import StoreError, Unreadable
 from bridge.link.connection import Link
 from bridge.link.consumers import Consumer
 from bridge.link.streams import Stored, Stream
+from bridge.link.tail import Tail
 from bridge.mail.record import Entry, entry_of, sequence_of
 from bridge.names import SHARDS, shard_of
 from bridge.records import StoreKeys
@@ -35,6 +36,11 @@ class Mailboxes:
 
     def stream(self, mailbox: str) -> Stream:
         return self.shards[shard_of(mailbox)]
+
+    def tail(self, shard: int, position: int = 0, on_break: Callable[[], object] = lambda: None) -> Tail:
+        """Of the headers of a shard's mail."""
+        subject = self.link.names.subject("mail", str(shard), "*")
+        return Tail(self.shards[shard], subject, position, headers_only=True, on_break=on_break)
 
     async def count(self, mailbox: str) -> int:
         return (

@@ -6,12 +6,12 @@ from itertools import takewhile
 
 from cachetools import TTLCache
 
+from bridge import timing
 from bridge.concurrency import Locks, each
 from bridge.errors import StoreError, Unreadable
 from bridge.events.journal import Journal, Outcome
 from bridge.events.log import Evidence
 from bridge.link.connection import Link
-from bridge.link.consumers import IDLE_SECONDS
 from bridge.link.streams import State, Stored
 from bridge.link.versions import keeps_purges
 from bridge.mail.drain import FOLLOWERS_PAGES, Drain
@@ -39,9 +39,8 @@ class Pickup:
         self._vouched = vouched
         self._locks = Locks()
         self._spares = SpareConsumers(mailboxes)
-        # Forgotten here well before the server drops the consumer.
         self._drains: TTLCache[str, Drain] = TTLCache(
-            _DRAINS_KILOBYTES, IDLE_SECONDS / 2, getsizeof=lambda drain: drain.kilobytes
+            _DRAINS_KILOBYTES, timing.DRAIN_IDLE_SECONDS, getsizeof=lambda drain: drain.kilobytes
         )
         self.deliveries = Deliveries(journal)
 
@@ -92,7 +91,7 @@ class Pickup:
     def _take_drain(self, mailbox: str) -> Drain | None:
         """Takes the drain out of the cache. It is put back only after success, so a broken one is never reused."""
         drain = self._drains.pop(mailbox, None)
-        return drain if drain and drain.generation == self._link.generation else None
+        return drain if drain and drain.consumer.is_connected else None
 
     async def _next_in_order(self, mailbox: str, state: State, limit: int, max_bytes: int) -> list[Mail]:
         drain, count = self._take_drain(mailbox), min(limit, *state.subjects.values())

@@ -1,18 +1,18 @@
 """Which mailboxes have a live socket. Each node repeats its list, and one that falls silent is taken to have none."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import asynccontextmanager
+from typing import NoReturn
 
 import anyio
 import msgspec
-from nats.aio.msg import Msg
 
-from bridge import records
+from bridge import timing
+from bridge.link.broadcast import Broadcast, Words
 from bridge.link.connection import Link
 
 _CHANGES_SECONDS = 0.05
-_REPEAT_SECONDS = 3.0
-_SILENCE_SECONDS = 10.0
 _PER_MESSAGE = 10_000
 
 
@@ -20,6 +20,14 @@ class _Report(msgspec.Struct):
     node: str
     live: list[str] = []
     gone: list[str] = []
+
+
+def _reports(link: Link) -> Broadcast[_Report]:
+    return Broadcast(link, _Report, "presence", "report")
+
+
+def _roll_call(link: Link) -> Broadcast[Words]:
+    return Broadcast(link, Words, "presence", "call")
 
 
 class Announcer:
@@ -34,32 +42,30 @@ class Announcer:
         self._changed.add(mailbox)
         self._due.set()
 
-    async def _on_roll_call(self, _: Msg) -> None:
+    def _repeat_now(self, _: object = None) -> None:
         self._repeated_at = 0.0
         self._due.set()
 
-    async def run(self) -> None:
-        await self._link.subscribe(self._link.names.subject("presence", "call"), self._on_roll_call)
-        while True:
-            with anyio.move_on_after(_REPEAT_SECONDS):
-                await self._due.wait()
-            self._due, changed, self._changed = anyio.Event(), self._changed, set()
-            if time.monotonic() - self._repeated_at >= _REPEAT_SECONDS:
-                self._repeated_at = time.monotonic()
-                changed.update(self._live)
-            mailboxes = list(changed)
-            for start in range(0, len(mailboxes), _PER_MESSAGE):
-                part = mailboxes[start : start + _PER_MESSAGE]
-                live = [mailbox for mailbox in part if mailbox in self._live]
-                report = _Report(
-                    self._link.node, live, [mailbox for mailbox in part if mailbox not in self._live]
-                )
-                await self._link.tell(self._link.names.subject("presence", "report"), records.encode(report))
-            await anyio.sleep(_CHANGES_SECONDS)
+    async def run(self) -> NoReturn:
+        async with _roll_call(self._link).listening(self._repeat_now, missed=self._repeat_now):
+            while True:
+                with anyio.move_on_after(timing.PRESENCE_REPEAT_SECONDS):
+                    await self._due.wait()
+                self._due = anyio.Event()
+                await self._report()
+                await anyio.sleep(_CHANGES_SECONDS)
 
-
-# A link has one handler for a subject, so the views in one process share it.
-_views: dict[Link, set["Presence"]] = {}
+    async def _report(self) -> None:
+        changed, self._changed = self._changed, set()
+        if time.monotonic() - self._repeated_at >= timing.PRESENCE_REPEAT_SECONDS:
+            self._repeated_at = time.monotonic()
+            changed.update(self._live)
+        mailboxes = list(changed)
+        for start in range(0, len(mailboxes), _PER_MESSAGE):
+            report = _Report(self._link.node)
+            for mailbox in mailboxes[start : start + _PER_MESSAGE]:
+                (report.live if mailbox in self._live else report.gone).append(mailbox)
+            await _reports(self._link).tell(report)
 
 
 class Presence:
@@ -67,7 +73,6 @@ class Presence:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._subject = link.names.subject("presence", "report")
         self._heard: dict[str, dict[str, float]] = {}
         self._swept_at = 0.0
         self._changed: set[str] = set()
@@ -81,22 +86,11 @@ class Presence:
     def __len__(self) -> int:
         return len(self._heard)
 
-    async def start(self) -> None:
-        _views.setdefault(self._link, set()).add(self)
-        await self._link.subscribe(self._subject, self._on_report)
-        await self._link.tell(self._link.names.subject("presence", "call"))
-
-    async def stop(self) -> None:
-        _views.get(self._link, set()).discard(self)
-        if not _views.get(self._link):
-            _views.pop(self._link, None)
-            await self._link.unsubscribe(self._subject)
-
-    async def _on_report(self, msg: Msg) -> None:
-        with self._link.faults.reported("reading a node's report of its live sockets"):
-            report = records.decode(msg.data, _Report)
-            for view in _views.get(self._link, ()):
-                view._take(report)
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        async with _reports(self._link).listening(self._take):
+            await _roll_call(self._link).tell([])
+            yield
 
     def _take(self, report: _Report) -> None:
         now = time.monotonic()
@@ -116,13 +110,13 @@ class Presence:
     def changes(self) -> set[str]:
         """The mailboxes that gained their first socket or lost their last since the previous call."""
         now = time.monotonic()
-        if now - self._swept_at > _REPEAT_SECONDS:
+        if now - self._swept_at > timing.PRESENCE_REPEAT_SECONDS:
             self._swept_at = now
             heard = (
                 (mailbox, node, at) for mailbox, nodes in self._heard.items() for node, at in nodes.items()
             )
             for mailbox, node in [
-                (mailbox, node) for mailbox, node, at in heard if now - at > _SILENCE_SECONDS
+                (mailbox, node) for mailbox, node, at in heard if now - at > timing.PRESENCE_SILENCE_SECONDS
             ]:
                 self._drop(mailbox, node)
         changed, self._changed = self._changed, set()

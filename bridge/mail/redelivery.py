@@ -14,8 +14,6 @@ from bridge.mail.record import Entry
 # This many deliveries are made as asked. The next is in a group of at most `_GROUP`, and the one after it alone.
 ORDINARY_DELIVERIES = 5
 _GROUP = 8
-# A live push that is an ordinary delivery is repeated after this long.
-REPEAT_SECONDS = 30.0
 _ALONE = ORDINARY_DELIVERIES + 1
 _ASIDE = _ALONE + 1
 # While other mail keeps coming, one pickup in this many goes to mail that has stepped aside.

@@ -7,8 +7,8 @@ that is damaged would pass over mail.
 import math
 from typing import NamedTuple
 
+from bridge import timing
 from bridge.concurrency import each
-from bridge.link.copies import APPLIED_SECONDS
 from bridge.link.streams import State
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.record import Entry
@@ -24,7 +24,9 @@ class View(NamedTuple):
 
 
 def complete_before(mailboxes: Mailboxes, state: State, server: str) -> float:
-    return mailboxes.link.clock.now() - APPLIED_SECONDS if server in state.up_to_date else -math.inf
+    return (
+        mailboxes.link.clock.now() - timing.FOLLOWER_LAG_SECONDS if server in state.up_to_date else -math.inf
+    )
 
 
 async def leader_agrees(mailboxes: Mailboxes, state: State, view: View, batch: list[Entry]) -> bool:

@@ -41,7 +41,6 @@ class MailService:
         # To be run beside every use of the parts above.
         self.jobs = (
             wakeups.run,
-            wakeups.send,
             announcer.run,
             access.run,
             counting.run,

@@ -7,16 +7,15 @@ third of that. One that nobody takes is dropped by its server.
 import time
 from collections import defaultdict
 
+from bridge import timing
 from bridge.errors import Rejected, StoreError
-from bridge.link.consumers import IDLE_SECONDS, Consumer
+from bridge.link.consumers import Consumer
 from bridge.link.streams import State
 from bridge.link.versions import resets_consumers
 from bridge.mail.mailboxes import Mailboxes
 from bridge.names import shard_of
 
 _SPARES_PER_SHARD = 6
-# A drain may have been idle for half of the server's time before its consumer comes here.
-_SPARE_SECONDS = IDLE_SECONDS / 3
 # Where NATS limits consumers, spares could shut the bookkeeper out. So after a refusal none is kept.
 _AFTER_REFUSAL_SECONDS = 600
 
@@ -25,8 +24,8 @@ class SpareConsumers:
     def __init__(self, mailboxes: Mailboxes) -> None:
         self._mailboxes = mailboxes
         self._link = mailboxes.link
-        # By shard, oldest first: each with the connection and the time until which it may be used.
-        self._spares: dict[int, dict[Consumer, tuple[int, float]]] = defaultdict(dict)
+        # By shard, oldest first: each with the time until which it may be used.
+        self._spares: dict[int, dict[Consumer, float]] = defaultdict(dict)
         self._keep_from = 0.0
 
     async def take(self, mailbox: str, state: State, *, on_leader: bool) -> Consumer:
@@ -62,12 +61,14 @@ class SpareConsumers:
         worth_keeping = self._mailboxes.replicated and resets_consumers(self._link.streams_version)
         has_room = len(spares) < _SPARES_PER_SHARD and time.monotonic() >= self._keep_from
         if worth_keeping and has_room and not consumer.spent:
-            spares[consumer] = self._link.generation, time.monotonic() + _SPARE_SECONDS
+            spares[consumer] = time.monotonic() + timing.SPARE_SECONDS
         else:
             await consumer.close()
 
-    def _usable(self, mailbox: str) -> dict[Consumer, tuple[int, float]]:
-        spares, now = self._spares[shard_of(mailbox)], (self._link.generation, time.monotonic())
-        for consumer in [consumer for consumer, until in spares.items() if until < now]:
+    def _usable(self, mailbox: str) -> dict[Consumer, float]:
+        spares, now = self._spares[shard_of(mailbox)], time.monotonic()
+        for consumer in [
+            consumer for consumer, until in spares.items() if until < now or not consumer.is_connected
+        ]:
             del spares[consumer]
         return spares

@@ -9,13 +9,11 @@ from dataclasses import dataclass, field
 import anyio
 import msgspec
 from cachetools import TTLCache
-from nats.aio.msg import Msg
 
-from bridge import records
+from bridge import timing
+from bridge.link.broadcast import Broadcast
 from bridge.link.connection import Link
 
-# After so long with no news of a handover, its mail counts as not received.
-PATIENCE_SECONDS = 5.0
 _REMEMBERED = 100_000
 _LOOK_SECONDS = 0.25
 
@@ -38,11 +36,12 @@ class UnderWay:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._subject = link.names.subject("under-way")
-        self._handovers: TTLCache[str, _Handover] = TTLCache(_REMEMBERED, PATIENCE_SECONDS)
+        self._notices = Broadcast(link, _Notice, "under-way")
+        self._handovers: TTLCache[str, _Handover] = TTLCache(_REMEMBERED, timing.UNDER_WAY_SECONDS)
 
-    async def listen(self) -> None:
-        await self._link.subscribe(self._subject, self._on_notice)
+    async def run(self) -> None:
+        async with self._notices.listening(self._on_notice):
+            await anyio.sleep_forever()
 
     def awaits(self, key: str, besides: Collection[int] = ()) -> bool:
         handover = self._handovers.get(key)
@@ -56,12 +55,11 @@ class UnderWay:
     async def change(self, key: str, *, begun: Collection[int] = (), ended: Collection[int] = ()) -> None:
         if begun or ended:
             self._apply(notice := _Notice(self._link.node, key, list(begun), list(ended)))
-            await self._link.tell(self._subject, records.encode(notice))
+            await self._notices.tell(notice)
 
-    async def _on_notice(self, msg: Msg) -> None:
-        with self._link.faults.reported("hearing what mail is under way"):
-            if (notice := records.decode(msg.data, _Notice)).node != self._link.node:
-                self._apply(notice)
+    def _on_notice(self, notice: _Notice) -> None:
+        if notice.node != self._link.node:
+            self._apply(notice)
 
     def _apply(self, notice: _Notice) -> None:
         handover = self._handovers.get(notice.key) or _Handover()

@@ -5,13 +5,13 @@ heard with each shard's last sequence, and look again at the mailboxes of a shar
 """
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn, Protocol
 
 import anyio
-from nats.aio.msg import Msg
 
-from bridge.concurrency import each
+from bridge.concurrency import background, each
+from bridge.link.broadcast import GatheringBroadcast, Words
 from bridge.link.connection import Link
 from bridge.link.streams import Stream
 from bridge.mail.mailboxes import Mailboxes
@@ -20,8 +20,13 @@ from bridge.names import SHARDS, shard_of
 _AUDIT_SECONDS = 1.0
 _GATHER_SECONDS = 0.005
 
-# Called with the sequence that was stored, or with 0 when anything may have been.
-Listener = Callable[[int], None]
+
+class Listener(Protocol):
+    def wake(self, seq: int) -> None:
+        """Called with the sequence that was stored, or with 0 when anything may have been."""
+
+    def doubt_position(self) -> None:
+        """Called after an outage. The store may have come back with less, and issue its sequences again."""
 
 
 class Wakeups:
@@ -29,62 +34,57 @@ class Wakeups:
         self.listeners: dict[str, set[Listener]] = {}
         self._link = link
         self._mailboxes = mailboxes
-        self._subject = link.names.subject("wake")
-        self._unsent: list[str] = []
-        self._due = asyncio.Event()
-        self._subscribed = False
-        self._heard: list[set[int]] = [set() for _ in range(SHARDS)]
+        self._news = GatheringBroadcast(link, _GATHER_SECONDS, "wake", opening=[link.node])
+        self._wanted, self._listening = asyncio.Event(), asyncio.Event()
+        self._heard: list[set[int]] = []
         # The last two readings of every shard's last sequence. What lies between has had time to be announced.
         self._readings: list[list[int]] = []
 
     def announce(self, mailbox: str, seq: int) -> None:
         self._wake(mailbox, seq)
-        self._unsent.append(f"{mailbox}:{seq}")
-        self._due.set()
-
-    async def send(self) -> None:
-        """The first announcement goes out at once. Those that follow closely share a message."""
-        while True:
-            await self._due.wait()
-            self._due.clear()
-            unsent, self._unsent = self._unsent, []
-            await self._link.tell(self._subject, " ".join([self._link.node, *unsent]).encode())
-            await asyncio.sleep(_GATHER_SECONDS)
+        self._news.add(f"{mailbox}:{seq}")
 
     async def listen(self, mailbox: str, listener: Listener) -> None:
         self.listeners.setdefault(mailbox, set()).add(listener)
-        if not self._subscribed:
-            self._subscribed = True
-            await self._link.subscribe(self._subject, self._on_announcement)
+        self._wanted.set()
+        await self._listening.wait()
 
     def leave(self, mailbox: str, listener: Listener) -> None:
         self.listeners[mailbox].discard(listener)
         if not self.listeners[mailbox]:
             del self.listeners[mailbox]
 
-    async def _on_announcement(self, msg: Msg) -> None:
-        node, *stored = msg.data.decode(errors="replace").split(" ")
-        for item in stored:
+    async def run(self) -> NoReturn:
+        """A process with no live socket hears no announcements, which spares it one for every message."""
+        async with background(self._news.send):
+            while True:
+                await self._wanted.wait()
+                self._heard, self._readings = [set() for _ in range(SHARDS)], []
+                async with self._news.listening(self._on_announcement, self._on_outage):
+                    self._listening.set()
+                    while self.listeners:
+                        await anyio.sleep(_AUDIT_SECONDS)
+                        await self._audit()
+                    self._listening.clear()
+                    self._wanted.clear()
+
+    def _on_announcement(self, words: Words) -> None:
+        for item in words[1:]:
             # A later version may add to an item, or add other items. The audit finds any mail that they meant.
             with suppress(ValueError):
                 mailbox, seq, *_ = item.split(":")
                 self._heard[shard_of(mailbox)].add(int(seq))
-                if node != self._link.node:
+                if words[0] != self._link.node:
                     self._wake(mailbox, int(seq))
+
+    def _on_outage(self) -> None:
+        for listeners in self.listeners.values():
+            for listener in listeners:
+                listener.doubt_position()
 
     def _wake(self, mailbox: str, seq: int) -> None:
         for listener in self.listeners.get(mailbox, ()):
-            listener(seq)
-
-    async def run(self) -> None:
-        while True:
-            await anyio.sleep(_AUDIT_SECONDS)
-            if self.listeners:
-                await self._audit()
-            elif self._subscribed:
-                self._subscribed, self._readings = False, []
-                self._heard = [set() for _ in range(SHARDS)]
-                await self._link.unsubscribe(self._subject)
+            listener.wake(seq)
 
     async def _audit(self) -> None:
         """Wakes the mailboxes of each shard that stored a sequence which was not announced."""

@@ -9,6 +9,7 @@ import time
 
 import anyio
 
+from bridge import timing
 from bridge.concurrency import each
 from bridge.errors import Denied, Fault, Rejected, Unavailable
 from bridge.link.connection import Link
@@ -18,8 +19,6 @@ from bridge.names import SHARDS
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 5.0
-# Far longer than an election or a move to another server takes.
-_SILENCE_SECONDS = 30.0
 
 
 class WritesFail(Fault):
@@ -88,7 +87,7 @@ class Writes:
     def _has_long_been_silent(self) -> bool:
         now = time.monotonic()
         self._silent_since = (self._silent_since or now) if self._link.connected else None
-        return now - (self._silent_since or now) > _SILENCE_SECONDS
+        return now - (self._silent_since or now) > timing.JETSTREAM_SILENCE_SECONDS
 
     async def _check_if_allowed(self, stream: Stream) -> None:
         try:

@@ -1,27 +1,23 @@
 """Which generations of keys the running processes hold, which one the store uses, and when each was last used."""
 
+import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import anyio
 import msgspec
 from cachetools import TTLCache
 from msgspec.structs import replace
-from nats.aio.msg import Msg
 
-from bridge import records
+from bridge import records, timing
 from bridge.concurrency import background
-from bridge.errors import Unreadable
+from bridge.link.broadcast import Broadcast
 from bridge.link.connection import Link
 from bridge.link.streams import Stream
 from bridge.records import StoreKeys
 from bridge.setup.manifest import Manifest, change_manifest
 
-REPORT_SECONDS = 1.0
-_LISTEN_SECONDS = 3.0
-# A process that falls silent without a goodbye may only be cut off, so it holds up a new generation this long.
-_SILENCE_SECONDS = 30.0
 _USE_SECONDS = 60
 
 
@@ -34,24 +30,23 @@ class _Report(msgspec.Struct):
 class Holders:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._subject = link.names.subject("keys")
-        self._heard: TTLCache[str, list[str]] = TTLCache(10_000, _SILENCE_SECONDS)
-        self._listening = (0, 0.0)
+        self._reports = Broadcast(link, _Report, "keys")
+        self._heard: TTLCache[str, list[str]] = TTLCache(10_000, timing.KEYS_SILENCE_SECONDS)
+        self._listening_since = math.inf
 
-    async def listen(self) -> None:
-        await self._link.subscribe(self._subject, self._on_report)
-        self._listening = (self._link.generation, time.monotonic())
+    def listening(self) -> AbstractAsyncContextManager[None]:
+        self._begin_anew()
+        return self._reports.listening(self._on_report, missed=self._begin_anew)
 
-    async def _on_report(self, msg: Msg) -> None:
-        with suppress(Unreadable):
-            report = records.decode(msg.data, _Report)
-            self._heard[report.process] = report.fingerprints
+    def _begin_anew(self) -> None:
+        self._listening_since = time.monotonic()
+
+    def _on_report(self, report: _Report) -> None:
+        self._heard[report.process] = report.fingerprints
 
     def lacking(self, keys: StoreKeys) -> int | None:
         """How many processes lack the newest of these keys. None until all have had time to report."""
-        if self._listening[0] != self._link.generation:
-            self._listening = (self._link.generation, time.monotonic())
-        if time.monotonic() - self._listening[1] < _LISTEN_SECONDS:
+        if time.monotonic() - self._listening_since < timing.KEYS_LISTEN_SECONDS:
             return None
         newest = keys.fingerprints[max(keys.storage)]
         return sum(bool(held) and newest not in held for held in self._heard.values())
@@ -61,18 +56,17 @@ class Holders:
         async def report() -> None:
             while True:
                 await self._tell(list(keys.fingerprints.values()))
-                await anyio.sleep(REPORT_SECONDS)
+                await anyio.sleep(timing.KEYS_REPORT_SECONDS)
 
-        await self.listen()
         try:
-            async with background(report):
+            async with self.listening(), background(report):
                 yield
         finally:
             with anyio.move_on_after(1, shield=True):
                 await self._tell([])
 
     async def _tell(self, fingerprints: list[str]) -> None:
-        await self._link.tell(self._subject, records.encode(_Report(self._link.node, fingerprints)))
+        await self._reports.tell(_Report(self._link.node, fingerprints))
 
 
 async def activate(link: Link, keys: StoreKeys) -> Manifest:

@@ -4,8 +4,9 @@ from contextlib import suppress
 
 import nats.errors
 
+from bridge import timing
 from bridge.errors import Denied, Rejected, SetupError
-from bridge.link.connection import REQUEST_SECONDS, Link
+from bridge.link.connection import Link
 from bridge.link.streams import call
 
 # What one process may need on its connection, whatever the number of wallets.
@@ -21,8 +22,8 @@ async def check_subscriptions(link: Link) -> None:
         for number in range(1, NODE_SUBSCRIPTIONS):
             await probe.client.subscribe(f"_INBOX.{link.names.prefix}.{probe.node}.probe.{number}")
         # Twice, because nats-py's ping can overtake what it has buffered.
-        await probe.client.flush(int(REQUEST_SECONDS))
-        await probe.client.flush(int(REQUEST_SECONDS))
+        await probe.client.flush(int(timing.REQUEST_SECONDS))
+        await probe.client.flush(int(timing.REQUEST_SECONDS))
     complaint = probe.client.last_error
     await probe.client.close()
     if complaint:

@@ -10,13 +10,13 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
+from bridge import timing
 from bridge.accounts.records import Account
 from bridge.concurrency import each
 from bridge.errors import Conflict, Unreadable
 from bridge.link.streams import Stored
 from bridge.mail.record import Entry
 from bridge.records import generation_of
-from bridge.setup.generations import REPORT_SECONDS
 from bridge.setup.manifest import change_manifest, latest_manifest
 from bridge.setup.tightening import shard_contents
 from bridge.store import Store
@@ -24,7 +24,7 @@ from bridge.store import Store
 log = logging.getLogger(__name__)
 
 # Every process has read the manifest by then, and no longer seals with an earlier generation.
-SWITCH_SECONDS = 3 * REPORT_SECONDS
+SWITCH_SECONDS = 3 * timing.KEYS_REPORT_SECONDS
 
 
 async def _reseal_one(store: Store, stored: Stored) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import anyio
 
 from bridge.errors import SetupError
-from bridge.link.consumers import Cursor
 from bridge.link.starting import patiently
 from bridge.link.streams import Stored, Stream
 from bridge.mail.record import Entry
@@ -47,18 +46,14 @@ def _stored_bytes(listed: Stored) -> int:
 
 async def shard_contents(store: Store, shard: int) -> list[tuple[Entry, int]]:
     """Every message of the shard, oldest first, with the room that it takes."""
-    stream, subject = store.mailboxes.shards[shard], store.link.names.subject("mail", str(shard), "*")
-    if await current_config(store.link, stream.name) is None:
+    if await current_config(store.link, store.link.names.mail_stream(shard)) is None:
         return []
-    cursor, found = Cursor(stream, subject, headers_only=True), []
-    end = (await stream.state()).last_seq
-    # The leader says when the end is reached, since the cursor may stand on a replica that lags.
-    while (following := await stream.next(subject, cursor.position + 1)) and following.seq <= end:
-        if not (batch := await cursor.read(1000)):
-            await anyio.sleep(0.1)
-        found += [(entry, _stored_bytes(one)) for one in batch for entry in store.mailboxes.entries([one])]
-    await cursor.close()
-    return found
+    return [
+        (entry, _stored_bytes(stored))
+        async for page in store.mailboxes.tail(shard).pages(1000)
+        for stored in page
+        for entry in store.mailboxes.entries([stored])
+    ]
 
 
 async def excess(store: Store) -> Excess:

@@ -96,11 +96,11 @@ def rotate(yes: Yes = False) -> None:
 async def _bring_into_use(store: Store, _: Manifest) -> int:
     """Returns how many processes keep the newest generation out of use."""
     holders, deadline = Holders(store.link), time.monotonic() + _SPREAD_SECONDS
-    await holders.listen()
-    while (lacking := holders.lacking(store.keys)) != 0:
-        if lacking and time.monotonic() > deadline:
-            return lacking
-        await anyio.sleep(0.25)
+    async with holders.listening():
+        while (lacking := holders.lacking(store.keys)) != 0:
+            if lacking and time.monotonic() > deadline:
+                return lacking
+            await anyio.sleep(0.25)
     await activate(store.link, store.keys)
     await anyio.sleep(SWITCH_SECONDS)
     return 0

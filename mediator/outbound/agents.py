@@ -16,6 +16,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from cachetools import TTLCache
 from yarl import URL
 
+from bridge.concurrency import OnceAMinute
 from mediator.outbound.addresses import Guard
 from mediator.outbound.http import Answer, Cause, NoAnswer, cause_of_dns, open_session, request
 
@@ -26,7 +27,6 @@ MAX_URL_CHARACTERS = 2048
 _ADDRESSES_PER_HOST = 8
 _CACHED_HOSTS = 10_000
 _DNS_CACHE_SECONDS = 30
-_WARN_SECONDS = 60
 
 
 def endpoint_among(uris: Iterable[str]) -> str | None:
@@ -78,7 +78,7 @@ class Agents:
         self._session = session
         self._dns = dns
         self._may_dial = may_dial
-        self._warned: TTLCache[Cause, bool] = TTLCache(len(Cause), _WARN_SECONDS)
+        self._warnings = OnceAMinute()
 
     async def locate(self, endpoint: str) -> Destination:
         """Raises NoAnswer if the endpoint has no address that may be dialled."""
@@ -90,8 +90,7 @@ class Agents:
             addresses = await self._look_up(host, port)
         if allowed := list(filter(self._may_dial, addresses)):
             return Destination(url, allowed, port)
-        if Cause.NOT_ALLOWED not in self._warned:
-            self._warned[Cause.NOT_ALLOWED] = True
+        if self._warnings.is_due():
             log.warning(
                 "an agent's endpoint is not at a public address, and was not dialled. "
                 "If your agents are on a private network, name it in OUTBOUND_ALLOW"

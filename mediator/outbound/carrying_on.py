@@ -4,11 +4,15 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NoReturn, TypeVar
 
 import anyio
+import msgspec
 
 from bridge.link.connection import Link
+from bridge.link.duty import Deposed, Duty
+from bridge.records import Unknown
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +26,8 @@ def carrying_on(link: Link, doing: str) -> Iterator[None]:
     try:
         with link.faults.reported(doing):
             yield
+    except Deposed:
+        raise
     except Exception:
         log.exception("%s failed, and carries on", doing)
 
@@ -31,6 +37,31 @@ async def persist(link: Link, doing: str, work: Callable[[], Awaitable[object]])
         with carrying_on(link, doing):
             await work()
         await anyio.sleep(1)
+
+
+class Progress(msgspec.Struct):
+    holder: str = ""
+    # Through which sequence of each mail stream the work is done, for work that keeps such a position.
+    mail: list[int] = []
+    unknown: Unknown = {}
+
+
+async def stand_by(
+    link: Link, job: str, work: Callable[[Duty[Progress], Progress], Awaitable[None]]
+) -> NoReturn:
+    """Runs `work` whenever this node has the duty, and cancels it when the duty is lost."""
+    duty = Duty(link, job, Progress)
+
+    async def serve() -> None:
+        try:
+            async with duty.held() as progress:
+                await duty.until_alone()
+                log.debug("this node has the duty for %s", job)
+                await persist(link, f"the duty for {job}", partial(work, duty, progress))
+        except Deposed:
+            log.info("another node has taken over the duty for %s", job)
+
+    await persist(link, f"taking the duty for {job}", serve)
 
 
 async def work_through(

@@ -5,7 +5,6 @@ over needs nothing from the one before, and begins by looking into every mailbox
 """
 
 import logging
-import math
 import random
 import time
 from contextlib import nullcontext
@@ -14,13 +13,14 @@ from functools import partial
 import anyio
 import msgspec
 
-from bridge.accounts.part_holders import follow_holders
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import part_key
-from bridge.accounts.sightings import Sightings
-from bridge.concurrency import background
+from bridge.concurrency import OnceAMinute, background
 from bridge.events.last_attempts import FailedPost, failed_posts
 from bridge.events.log import Data
+from bridge.link.broadcast import Broadcast, Words
+from bridge.link.duty import Duty
+from bridge.link.streams import Stored
 from bridge.mail.arrivals import Arrivals, last_sequences
 from bridge.mail.record import Entry, Mail
 from bridge.store import Store
@@ -29,8 +29,7 @@ from mediator.didcomm.v1.message import wrap_in_forwards
 from mediator.outbound.agenda import Agenda
 from mediator.outbound.agents import Agents, content_type_of, outcome_of, spare_connections
 from mediator.outbound.backoff import Backoff
-from mediator.outbound.carrying_on import persist
-from mediator.outbound.duty import Duty
+from mediator.outbound.carrying_on import Progress
 from mediator.outbound.http import Answer, Cause, NoAnswer
 from mediator.outbound.large_posts import LARGE_BYTES, LargePosts
 from mediator.outbound.pacing import Pacing, Standing
@@ -49,7 +48,6 @@ _BLOCKED_SECONDS = 5.0
 # An endpoint that listens again is given this long to finish starting, unless its agent is heard from. ACA-Py
 # answers 200 for a moment before it can tell its controller of a message.
 STARTING_SECONDS = 5.0
-_WARN_SECONDS = 60
 # These say that the endpoint is busy or down. Any other error status may be about the envelope.
 _NOT_ABOUT_THE_ENVELOPE = (408, 429, 502, 503, 504)
 
@@ -63,7 +61,7 @@ def _for_route(mail: bytes, endpoint: Endpoint) -> bytes:
 
 class Courier:
     def __init__(
-        self, store: Store, agents: Agents, pacing: Pacing, instruments: Instruments, duty: Duty
+        self, store: Store, agents: Agents, pacing: Pacing, instruments: Instruments, duty: Duty[Progress]
     ) -> None:
         self._store = store
         self._link = store.link
@@ -84,13 +82,13 @@ class Courier:
         self._large = LargePosts()
         self._at_once = min(MOST_POSTS_AT_ONCE, spare_connections())
         self._failing_now = 0
-        self._warned_at = -math.inf
+        self._warnings = OnceAMinute()
 
-    async def run(self, sightings: Sightings) -> None:
-        find_endpoints = partial(follow_holders, self._store.records, ENDPOINT, self._has_endpoint)
+    async def run(self, heard: Broadcast[Words]) -> None:
+        endpoints = self._store.records.tail(part_key("*", ENDPOINT), headers_only=True)
         async with (
-            sightings.listening(self._heard_from),
-            background(partial(persist, self._link, "finding agents' endpoints", find_endpoints)),
+            heard.listening(self._heard_from),
+            background(partial(endpoints.follow, self._have_endpoints, 1000, "finding agents' endpoints")),
         ):
             # A mediator that has no such account pays nothing for following the mail.
             await self._has_any.wait()
@@ -103,11 +101,12 @@ class Courier:
             async with background(arrivals.follow):
                 await self._agenda.run(self._link, "posting mail", self._visit, self._at_once)
 
-    def _has_endpoint(self, mailbox: str) -> None:
-        self._working.setdefault(mailbox, False)
-        self._newcomers.add(mailbox)
-        self._has_any.set()
-        self._agenda.add(mailbox)
+    async def _have_endpoints(self, parts: list[Stored]) -> None:
+        for mailbox in (part.subject.rpartition(".")[2] for part in parts):
+            self._working.setdefault(mailbox, False)
+            self._newcomers.add(mailbox)
+            self._has_any.set()
+            self._agenda.add(mailbox)
 
     async def _arrived(self, entries: list[Entry]) -> None:
         for mailbox in {entry.mailbox for entry in entries} & self._working.keys():
@@ -116,10 +115,11 @@ class Courier:
                 delivery.hasten()  # The endpoint may take this one.
             self._agenda.add(mailbox)
 
-    def _heard_from(self, mailbox: str) -> None:
-        if delivery := self._deliveries.get(mailbox):
-            delivery.heard = True
-            self._agenda.add(mailbox)
+    def _heard_from(self, mailboxes: Words) -> None:
+        for mailbox in mailboxes:
+            if delivery := self._deliveries.get(mailbox):
+                delivery.heard = True
+                self._agenda.add(mailbox)
 
     def _seems_up(self, endpoint: Endpoint) -> None:
         """One agent can have many accounts: ACA-Py opens another at every start, and keeps the old ones."""
@@ -283,8 +283,7 @@ class Courier:
         if not before or (before.cause, before.status) != (cause, status):
             data = Data(message=entry.id, attempt=failures, cause=cause, status=status)
             self._store.journal.log("endpoint.failed", entry.mailbox, data)
-        if time.monotonic() - self._warned_at > _WARN_SECONDS:
-            self._warned_at = time.monotonic()
+        if self._warnings.is_due():
             detail = f" (HTTP {status})" if status else ""
             log.warning("a post to the endpoint of mailbox %s failed: %s%s", entry.mailbox, cause, detail)
         refused = status and status >= 400 and status not in _NOT_ABOUT_THE_ENVELOPE and not asked

@@ -9,14 +9,15 @@ import time
 from dataclasses import dataclass
 
 import anyio
-from cachetools import LRUCache, TTLCache
+from cachetools import LRUCache
 from msgspec.structs import replace
 
-from bridge.accounts.sightings import Sightings
-from bridge.concurrency import background, each
+from bridge.concurrency import OnceAMinute, background, each
 from bridge.errors import Unreadable
 from bridge.events.last_attempts import PushAttempt, push_attempts
 from bridge.events.log import Data
+from bridge.link.broadcast import Broadcast, Words
+from bridge.link.duty import Duty
 from bridge.mail.arrivals import Arrivals, last_sequences
 from bridge.mail.presence import Presence
 from bridge.mail.record import Entry
@@ -24,7 +25,7 @@ from bridge.names import SHARDS, shard_of
 from bridge.store import Store
 from mediator.outbound.agenda import Agenda
 from mediator.outbound.backoff import Backoff
-from mediator.outbound.duty import Duty
+from mediator.outbound.carrying_on import Progress
 from mediator.outbound.fcm import Fcm, Result
 from mediator.outbound.parts import DEVICE, Device
 from mediator.outbound.push_timing import Collectors, is_covered, pause_ends
@@ -38,12 +39,12 @@ PUSHES_AT_ONCE = 128
 _GIVE_UP_SECONDS = 86_400
 _READS_AT_ONCE = 4
 _PRESENCE_SECONDS = 0.2
+_SAVE_SECONDS = 1.0
 # During a pause, further mail makes us look at a mailbox no more often than this.
 _LOOK_SECONDS = 0.5
 # Longer than a wallet that has stopped collecting still counts as present.
 _LOOK_AGAIN_SECONDS = 10.0
 _REMEMBERED_ATTEMPTS = 50_000
-_WARN_SECONDS = 60
 
 
 @dataclass(slots=True)
@@ -59,7 +60,7 @@ class _Owed:
 
 class Pusher:
     def __init__(
-        self, store: Store, fcm: Fcm, least_pause: float, instruments: Instruments, duty: Duty
+        self, store: Store, fcm: Fcm, least_pause: float, instruments: Instruments, duty: Duty[Progress]
     ) -> None:
         self._store = store
         self._link = store.link
@@ -75,13 +76,13 @@ class Pusher:
         # Only this node writes them. It also keeps the pause when they cannot be written.
         self._known_attempts: LRUCache[str, PushAttempt] = LRUCache(_REMEMBERED_ATTEMPTS)
         self._reading = anyio.Semaphore(_READS_AT_ONCE)
-        self._warned: TTLCache[str | None, bool] = TTLCache(100, _WARN_SECONDS)
+        self._warnings = OnceAMinute()
 
-    async def run(self, sightings: Sightings) -> None:
+    async def run(self, collecting: Broadcast[Words], progress: Progress) -> None:
         mailboxes = self._store.mailboxes
         ends = await last_sequences(mailboxes)
         # What came while no node had the duty is read beside new mail, which does not wait for it.
-        missed = Arrivals(mailboxes, self._duty.positions() or [0] * SHARDS, self._arrived)
+        missed = Arrivals(mailboxes, progress.mail or [0] * SHARDS, self._arrived)
         new = Arrivals(mailboxes, ends, self._arrived)
         behind = [missed]
 
@@ -89,18 +90,25 @@ class Pusher:
             await missed.follow(until=ends)
             behind.clear()
 
-        self._duty.positions = lambda: self._done_through((behind or [new])[0].positions)
-        await self._presence.start()
-        try:
-            async with (
-                sightings.listening(lambda mailbox: self._collectors.heard(mailbox, self._link.clock.now())),
-                background(catch_up, new.follow, self._follow_presence),
-            ):
-                await anyio.sleep(_PRESENCE_SECONDS)  # For the nodes to say who is live.
-                await self._agenda.run(self._link, "pushing", self._visit, PUSHES_AT_ONCE)
-        finally:
-            with anyio.move_on_after(1, shield=True):
-                await self._presence.stop()
+        async def save_progress() -> None:
+            while True:
+                await anyio.sleep(_SAVE_SECONDS)
+                if (done := self._done_through((behind or [new])[0].positions)) != progress.mail:
+                    with self._link.faults.reported("saving how far pushes have come"):
+                        await self._duty.save(replace(progress, mail=done))
+                        progress.mail = done
+
+        async with (
+            self._presence.watching(),
+            collecting.listening(self._collecting),
+            background(catch_up, new.follow, self._follow_presence, save_progress),
+        ):
+            await anyio.sleep(_PRESENCE_SECONDS)  # For the nodes to say who is live.
+            await self._agenda.run(self._link, "pushing", self._visit, PUSHES_AT_ONCE)
+
+    def _collecting(self, mailboxes: Words) -> None:
+        for mailbox in mailboxes:
+            self._collectors.heard(mailbox, self._link.clock.now())
 
     def _done_through(self, read_through: list[int]) -> list[int]:
         positions = list(read_through)
@@ -228,8 +236,7 @@ class Pusher:
             self._store.journal.log("push.failed", mailbox, Data(cause=result.cause, status=result.status))
         if result.outcome == "token_dead":
             log.info("the device of mailbox %s is dropped: %s", mailbox, result.cause)
-        elif result.cause not in self._warned:
-            self._warned[result.cause] = True
+        elif self._warnings.is_due(result.cause):
             log.warning(
                 "a push failed: %s%s", result.cause, f" (HTTP {result.status})" if result.status else ""
             )

@@ -2,7 +2,7 @@
 
 from cachetools import TTLCache
 
-from bridge.events.bookkeeper.waiting import AWAY_SECONDS
+from bridge import timing
 from bridge.events.last_attempts import PushAttempt
 from mediator.outbound.backoff import Backoff
 
@@ -36,7 +36,7 @@ class Collectors:
         """From when the wallet counts as away, if a message accepted at that time is still unconfirmed."""
         last, interval = self._heard.get(mailbox, (0.0, 0.0))
         if live:
-            return max(accepted + AWAY_SECONDS, last + _LATE_SECONDS)
+            return max(accepted + timing.AWAY_SECONDS, last + _LATE_SECONDS)
         return last + interval + _LATE_SECONDS
 
 

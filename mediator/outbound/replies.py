@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 
 import anyio
-from cachetools import TTLCache
 from yarl import URL
 
+from bridge.concurrency import OnceAMinute
 from mediator.outbound.agents import Agents, outcome_of, spare_connections
 from mediator.outbound.backoff import Backoff
 from mediator.outbound.http import Answer, Cause, NoAnswer
@@ -28,7 +28,6 @@ _SHARE_BYTES = _ROOM_BYTES // 8
 _BACKOFF = Backoff(0.5, 5, factor=3)
 _PATIENCE_SECONDS = 10
 _STOP_SECONDS = 1.0
-_WARN_SECONDS = 60
 
 
 class Replies:
@@ -38,7 +37,7 @@ class Replies:
         self._count = count
         self._under_way: set[asyncio.Task[None]] = set()
         self._taken: Counter[str] = Counter()
-        self._warned: TTLCache[str, bool] = TTLCache(100, _WARN_SECONDS)
+        self._warnings = OnceAMinute()
 
     def post(self, endpoint: str, envelope: bytes, content_type: str, client: str | None) -> asyncio.Event:
         """`endpoint` comes from `endpoint_among`, and `client` is who asked.
@@ -105,6 +104,5 @@ class Replies:
         return self._drop(why)
 
     def _drop(self, why: str) -> None:
-        if why not in self._warned:
-            self._warned[why] = True
+        if self._warnings.is_due(why):
             log.warning("a reply was not posted to an agent's endpoint: %s", why)

@@ -7,14 +7,15 @@ from ipaddress import ip_network
 import anyio
 
 from bridge.accounts.records import Account
-from bridge.accounts.sightings import Sightings
 from bridge.concurrency import background
+from bridge.link.broadcast import GatheringBroadcast
+from bridge.link.duty import Duty
 from bridge.store import Store
 from mediator.config.settings import Settings
 from mediator.outbound import fcm
 from mediator.outbound.addresses import public_or_in
 from mediator.outbound.agents import Agents, open_agents
-from mediator.outbound.duty import Duty, stand_by
+from mediator.outbound.carrying_on import Progress, stand_by
 from mediator.outbound.endpoints import Courier
 from mediator.outbound.http import open_session
 from mediator.outbound.pacing import Pacing
@@ -24,6 +25,8 @@ from mediator.outbound.replies import Replies
 from mediator.outbound.webhooks import dispatch_webhooks
 from mediator.telemetry.instruments import Instruments
 
+_GATHER_SECONDS = 0.05
+
 
 class Outbound:
     def __init__(self, settings: Settings, store: Store, instruments: Instruments, agents: Agents) -> None:
@@ -32,8 +35,9 @@ class Outbound:
         self._instruments = instruments
         self._agents = agents
         self.replies = Replies(agents, Pacing(settings.outbound_rate_limit), instruments.posted)
-        self.agents_heard = Sightings(store.link, "agent")
-        self.wallets_collecting = Sightings(store.link, "pickup")
+        # The mailboxes that have just been heard from, for the nodes that post and push.
+        self.agents_heard = GatheringBroadcast(store.link, _GATHER_SECONDS, "heard", "agent")
+        self.wallets_collecting = GatheringBroadcast(store.link, _GATHER_SECONDS, "heard", "pickup")
 
     def heard_from(self, mailbox: str, account: Account) -> None:
         """For every request of an account. An endpoint that was down is then tried at once."""
@@ -53,17 +57,17 @@ class Outbound:
             if self._settings.push_fcm_credentials_file:
                 tasks.start_soon(stand_by, self._store.link, "push", self._push)
 
-    async def _post_mail(self, duty: Duty) -> None:
+    async def _post_mail(self, duty: Duty[Progress], _: Progress) -> None:
         pacing = Pacing(self._settings.outbound_rate_limit)
         await Courier(self._store, self._agents, pacing, self._instruments, duty).run(self.agents_heard)
 
-    async def _push(self, duty: Duty) -> None:
+    async def _push(self, duty: Duty[Progress], progress: Progress) -> None:
         settings = self._settings
         assert settings.push_fcm_credentials_file
         async with open_session(None, fcm.ANSWER_SECONDS) as session:
             sender = fcm.Fcm(settings, settings.push_fcm_credentials_file, session)
             pusher = Pusher(self._store, sender, settings.push_pause_seconds, self._instruments, duty)
-            await pusher.run(self.wallets_collecting)
+            await pusher.run(self.wallets_collecting, progress)
 
 
 @asynccontextmanager

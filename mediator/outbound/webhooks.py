@@ -10,7 +10,7 @@ import aiohttp
 import anyio
 from standardwebhooks.webhooks import Webhook
 
-from bridge.concurrency import background
+from bridge.concurrency import OnceAMinute, background
 from bridge.errors import Unavailable, Unreadable
 from bridge.events.job_queue import Job
 from bridge.events.webhook_queue import CLAIM_SECONDS, Attempt, Outcome, WebhookQueue, summary_of
@@ -29,7 +29,6 @@ POSTS_AT_ONCE = 32
 # The longest pause is short enough that a receiver which is back after hours soon has everything.
 BACKOFF = Backoff(0.5, 600, factor=3)
 _LONGEST_RETRY_AFTER_SECONDS = 86_400
-_WARN_SECONDS = 60
 # Failures come back at once, so retries at full speed would take the node's time from mail. After this many
 # in a row, posts are spaced until one succeeds: less so if the receiver may only be refusing some events.
 FAILURES_BEFORE_SPACING = 32
@@ -90,7 +89,8 @@ class _Dispatcher:
         self._retries = retries
         self._failures = 0
         self._spacing = 0.0
-        self._held_until = self._warned_at = -math.inf
+        self._held_until = -math.inf
+        self._warnings = OnceAMinute()
 
     async def run(self) -> None:
         await work_through(self._link, "posting webhooks", self._next_job, self._see_through, POSTS_AT_ONCE)
@@ -163,8 +163,7 @@ class _Dispatcher:
             self._spacing = _DOWN_SPACING_SECONDS if down else _REFUSING_SPACING_SECONDS
         if down and answer and answer.retry_after:
             self._held_until = now + min(answer.retry_after, BACKOFF.longest)
-        if now - self._warned_at > _WARN_SECONDS:
-            self._warned_at = now
+        if self._warnings.is_due():
             log.warning("a webhook failed: %s%s", error, f" (HTTP {answer.status})" if answer else "")
 
 

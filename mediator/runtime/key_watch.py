@@ -5,22 +5,21 @@ a new one only when every process has it, so that none is handed a record that i
 """
 
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import anyio
 
+from bridge import timing
+from bridge.concurrency import OnceAMinute
 from bridge.errors import SetupError
 from bridge.link.connection import Link
-from bridge.setup.generations import REPORT_SECONDS, Holders, activate
+from bridge.setup.generations import Holders, activate
 from bridge.setup.manifest import Manifest, latest_manifest, match_keys
 from mediator.keys.key_file import Keys, load_keys
 
 log = logging.getLogger(__name__)
-
-_WARN_SECONDS = 60
 
 
 class KeyWatch:
@@ -31,7 +30,7 @@ class KeyWatch:
         self._changed = changed
         self._holders = Holders(link)
         self._file_stamp: object = None
-        self._waiting_since: float | None = None
+        self._reminders = OnceAMinute()
 
     async def run(self) -> None:
         """Raises, and so ends the node, if the store uses a generation that the key file lacks."""
@@ -42,19 +41,15 @@ class KeyWatch:
                     manifest = await self._activated(await latest_manifest(self._link))
                 if manifest:
                     self._follow(manifest)
-                await anyio.sleep(REPORT_SECONDS)
+                await anyio.sleep(timing.KEYS_REPORT_SECONDS)
 
     async def _activated(self, manifest: Manifest | None) -> Manifest | None:
         newest = max(self._keys.generations)
         if manifest is None or newest <= manifest.current:
-            self._waiting_since = None
-        elif self._holders.lacking(self._keys.store) == 0:
+            return manifest
+        if self._holders.lacking(self._keys.store) == 0:
             return await activate(self._link, self._keys.store)
-        elif (
-            time.monotonic() - (self._waiting_since or time.monotonic()) > _WARN_SECONDS
-            or not self._waiting_since
-        ):
-            self._waiting_since = time.monotonic()
+        if self._reminders.is_due(newest):
             log.info(
                 "generation %d of the keys comes into use once every node has the key file with it", newest
             )

@@ -1,18 +1,17 @@
 """Log lines as OTLP records, and the SDK's own complaints as log lines."""
 
 import logging
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opentelemetry.logs import SeverityNumber
 from opentelemetry.sdk.logs import LoggerProvider
 
+from bridge.concurrency import OnceAMinute
 from mediator.telemetry.logs import safe_message
 
 log = logging.getLogger(__name__)
 
-_COMPLAINT_SECONDS = 60
 _SEVERITIES = {
     logging.DEBUG: SeverityNumber.DEBUG,
     logging.INFO: SeverityNumber.INFO,
@@ -46,11 +45,10 @@ class _Complaints(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self._told_at = float("-inf")
+        self._complaints = OnceAMinute()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if time.monotonic() - self._told_at > _COMPLAINT_SECONDS:
-            self._told_at = time.monotonic()
+        if self._complaints.is_due():
             # The SDK is given nothing from a peer, so its words can be repeated.
             log.warning("telemetry is not being exported in full: %s", record.getMessage()[:400])
 

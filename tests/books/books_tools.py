@@ -56,7 +56,7 @@ async def collect(store, mailbox, limit=1000):
 async def reconnected(store):
     async def answers():
         try:
-            return store.link.generation > 1 and await store.journal.stream.state()
+            return store.link.session > 1 and await store.journal.stream.state()
         except StoreError:
             return False
 

@@ -10,6 +10,6 @@ def site(tmp_path, cleanup, monkeypatch):
     monkeypatch.setattr("bridge.events.bookkeeper.follower._AUDIT_SECONDS", 0)
     monkeypatch.setattr("bridge.events.bookkeeper.election._STANDBY_SECONDS", 0.05)
     monkeypatch.setattr("bridge.events.bookkeeper.index._COMMIT_SECONDS", 0)
-    monkeypatch.setattr("bridge.link.lease._PING_SECONDS", 0.5)
+    monkeypatch.setattr("bridge.timing.DUTY_PING_SECONDS", 0.5)
     monkeypatch.setattr("bridge.events.bookkeeper.waiting.PAUSE_SECONDS", 0)
     return Site(tmp_path, cleanup)

@@ -12,7 +12,7 @@ from mail.mail_tools import pushed
 
 from bridge.concurrency import background, each
 from bridge.errors import StoreError, Unavailable
-from bridge.events.bookkeeper.checkpoint import books_lease, read_losses
+from bridge.events.bookkeeper.checkpoint import books_duty, read_losses
 from bridge.link.copies import ShortReplica
 from bridge.link.starting import patiently
 from bridge.names import Names
@@ -215,7 +215,7 @@ async def test_short_leaders_of_the_other_streams_overwrite_and_report_nothing(s
             assert await failures(store, "lost") == []
             assert (await read_losses(store.link)).latest is None
             assert (await store.registry.account(blocked, fresh=True)).blocked
-            totals = (await books_lease(store.link).read())[0].totals
+            totals = (await books_duty(store.link).read()).totals
             assert (totals["delivery.accepted"], totals["delivery.acknowledged"]) == (5, 5)
 
 
@@ -234,7 +234,7 @@ async def test_a_page_is_one_purge_once_the_books_agree_with_the_leader(site, se
             return asked.count("PURGE") == count // 10
 
         stream = store.mailboxes.stream(await fill(store, BOB)).name
-        await store.link.subscribe(f"$JS.API.STREAM.PURGE.{stream}", note)
+        await store.link.client.subscribe(f"$JS.API.STREAM.PURGE.{stream}", cb=note)
         for server in servers[:2]:
             await run_sync(replicas.make_leader, server, stream)
             await until(lambda: purges_only(20))

@@ -109,7 +109,7 @@ async def test_a_node_reads_nothing_back_that_it_wrote_and_still_hears_of_others
 ):
     async def followed():
         store.records.at_hand("", Alias)
-        return store.records._checked_at > began
+        return store.records.checked_at > began
 
     began = time.monotonic()
     await until(followed)
@@ -121,7 +121,7 @@ async def test_a_node_reads_nothing_back_that_it_wrote_and_still_hears_of_others
     began = time.monotonic()
     await until(followed)
 
-    monkeypatch.setattr("bridge.accounts.cache.TRUST_SECONDS", 600)
+    monkeypatch.setattr("bridge.timing.CACHE_TRUST_SECONDS", 600)
     read, last = [], store.records.stream.last
     monkeypatch.setattr(store.records.stream, "last", lambda subject: read.append(subject) or last(subject))
     assert (await store.registry.recipient(bob.name_hash)).mailbox == bob.mailbox

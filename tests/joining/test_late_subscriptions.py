@@ -25,7 +25,7 @@ async def test_the_whole_store_is_read_although_new_consumers_become_known_late(
 
 @pytest.mark.cluster
 async def test_a_write_waits_for_a_stream_to_become_known(site, tmp_path, cleanup, monkeypatch):
-    monkeypatch.setattr("bridge.link.streams._NEW_LEADER_SECONDS", 30)
+    monkeypatch.setattr("bridge.timing.NEW_LEADER_SECONDS", 30)
     cluster = Cluster(tmp_path, cleanup).start()
     lags = cluster.announce_late("late")
     async with site.link(cluster.servers[0].url) as link:

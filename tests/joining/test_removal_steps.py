@@ -12,7 +12,8 @@ from mediator.didcomm.identity import Identity
 
 @pytest.fixture
 async def store(site, monkeypatch):
-    monkeypatch.setattr("bridge.accounts.cache.TRUST_SECONDS", 0.01)
+    monkeypatch.setattr("bridge.timing.CACHE_TRUST_SECONDS", 0.01)
+    monkeypatch.setattr("bridge.timing.CACHE_SPREAD_SECONDS", 0.011)
     async with site.store(site.server().url) as opened:
         yield opened
 

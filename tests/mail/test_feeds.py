@@ -1,10 +1,13 @@
+from collections.abc import Callable
+from typing import NamedTuple
+
 import anyio
 import pytest
 from joining.nats_site import all_events, logged, until
 from mail_tools import enrol, pushed
 
 from bridge import records
-from bridge.mail import live
+from bridge.concurrency import background
 from bridge.mail.presence import Presence
 from bridge.mail.redelivery import ORDINARY_DELIVERIES
 from bridge.mail.wakeups import Wakeups
@@ -46,7 +49,7 @@ async def test_only_mail_that_was_handed_over_is_logged_as_delivered(site, serve
 
 
 async def test_pickups_and_pushes_share_one_count(site, server, monkeypatch):
-    monkeypatch.setattr(live, "REPEAT_SECONDS", 0)
+    monkeypatch.setattr("bridge.timing.REPEAT_PUSH_SECONDS", 0)
     async with site.store(server.url) as store:
         bob = await enrol(store)
         await store.intake.accept(bob, b"unacknowledged")
@@ -65,9 +68,11 @@ async def test_pickups_and_pushes_share_one_count(site, server, monkeypatch):
 async def test_reports_that_a_node_cannot_read_harm_nothing(site, server, caplog):
     async with site.store(server.url) as store:
         bob, link, views = await enrol(store), store.link, [Presence(store.link) for _ in range(2)]
-        for view in views:
-            await view.start()
-        async with store.live.feed(bob, backlog=False, repeat=False) as feed:
+        async with (
+            views[0].watching(),
+            views[1].watching(),
+            store.live.feed(bob, backlog=False, repeat=False) as feed,
+        ):
             for subject in ("wake", "filling", "presence.report", "presence.call"):
                 for junk in (b"", b"\xff\xfe", b"node zz:1 aa aa:x", b"\x09later", records.encode([1])):
                     await link.publish(link.names.subject(subject), junk)
@@ -83,15 +88,22 @@ async def test_reports_that_a_node_cannot_read_harm_nothing(site, server, caplog
     assert link.faults.counts["unreadable"] and "Traceback" not in caplog.text
 
 
+class Listener(NamedTuple):
+    wake: Callable
+
+
 async def test_a_wake_up_is_understood_beside_additions(site, server):
     async with site.store(server.url) as store:
         heard, wakeups = [], Wakeups(store.link, store.mailboxes)
-        await wakeups.listen("00" * 8, heard.append)
-        await store.link.publish(
-            store.link.names.subject("wake"), b"later addition " + b"00" * 8 + b":7:more"
-        )
 
         async def was_heard():
-            return heard
+            return 7 in heard
 
-        assert await until(was_heard) == [7]
+        async with background(wakeups.run):
+            await wakeups.listen("00" * 8, Listener(heard.append))
+            await store.link.publish(
+                store.link.names.subject("wake"), b"later addition " + b"00" * 8 + b":7:more"
+            )
+            await until(was_heard)
+        # A zero comes from the audit, and names no message.
+        assert [seq for seq in heard if seq] == [7]

@@ -18,7 +18,7 @@ from support.nats_server import start_cluster, url_of
 @pytest.mark.parametrize("settled", [False, True])
 async def test_a_batch_passes_only_if_it_is_the_leaders_oldest_mail(site, server, monkeypatch, settled):
     """A real follower cannot be made to lag on cue, so this tells the check what one would have delivered."""
-    monkeypatch.setattr(replicas, "APPLIED_SECONDS", -60 if settled else 60)
+    monkeypatch.setattr("bridge.timing.FOLLOWER_LAG_SECONDS", -60 if settled else 60)
     async with site.store(server.url) as store:
         bob, mailboxes = await enrol(store), store.mailboxes
         for _ in range(6):
@@ -137,7 +137,7 @@ async def test_one_consumer_serves_mailbox_after_mailbox_and_gives_each_only_its
 @pytest.mark.cluster
 @pytest.mark.parametrize("trouble", ["deleted", "not turned", "moved on"])
 async def test_a_spare_consumer_that_misbehaves_costs_no_mail(site, cluster_url, monkeypatch, trouble):
-    monkeypatch.setattr("bridge.mail.spare_consumers._SPARE_SECONDS", 600)
+    monkeypatch.setattr("bridge.timing.SPARE_SECONDS", 600)
     async with site.store(cluster_url) as store:
         before = await mailbox_after_one_page(store, "eve", on_leader=True)
         consumer, start_over = store.pickup._drains[before.mailbox].consumer, Consumer.start_over

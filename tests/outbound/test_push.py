@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from bridge.events.bookkeeper.waiting import AWAY_SECONDS
+from bridge.timing import AWAY_SECONDS
 from mediator.outbound.push_timing import BURST_SECONDS
 from support.agent import Agent, letters
 from support.fcm import Fcm, error

@@ -3,9 +3,9 @@
 from bridge.accounts.cache import RegistryCache
 from bridge.accounts.records import Account
 from bridge.events.bookkeeper.index import Index
-from bridge.events.bookkeeper.reader import Reader
 from bridge.events.bookkeeper.rechecking_reader import PAGE, RecheckingReader
 from bridge.link.streams import Stored
+from bridge.link.tail import Tail
 
 
 def mailbox_of(stored: Stored) -> str:
@@ -17,9 +17,7 @@ class AccountReader(RecheckingReader):
         self._records = records
         self._index = index
         subject = records.root + "account.*"
-        super().__init__(
-            Reader(records.stream, subject, index.read.registry), Reader(records.stream, subject)
-        )
+        super().__init__(Tail(records.stream, subject, index.read.registry), Tail(records.stream, subject))
 
     async def resume(self) -> None:
         if self._reader.position != self._index.read.registry:

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
+from bridge import timing
 from bridge.concurrency import each
 from bridge.events.bookkeeper.accounting import Accounting
 from bridge.events.bookkeeper.leaders import depose, kept_by_a_follower
@@ -27,8 +28,6 @@ from bridge.mail.record import sequence_of
 
 log = logging.getLogger(__name__)
 
-# How long a replica may be ahead of its own leader, whose disk is slower.
-_LEADER_LAG_SECONDS = 2.0
 # A slow recheck saves up its page a round, and reads so many at once. While its consumer stands, each purge in the
 # shard has the server count what is left for it, which takes 10 ms with 100,000 mailboxes.
 _BURST_PAGES = 10
@@ -109,7 +108,7 @@ class Audit:
         self._hurried.add(reader.shard)
 
     async def run(self) -> None:
-        began, generation = self._link.clock.now(), self._link.generation
+        began, session = self._link.clock.now(), self._link.session
         await self._finish_journal()
         for reader, sequences in zip(self._readers, self._accounting.lately_settled, strict=True):
             # A later version may have delivered a message that this one cannot read.
@@ -130,7 +129,7 @@ class Audit:
                 reader.term, self._saved_pages = state.term, _BURST_PAGES
                 self._unjudged.add(reader.shard)
             if reader.shard in self._unjudged and not reader.rechecking:
-                await self._judge(reader, state, generation)
+                await self._judge(reader, state, session)
             elif self._unaccounted(reader) > 0 or self._held_by(reader, state) > state.messages:
                 self.doubted.add(reader.shard)
                 self._accounting.checkpoint.vouched.pop(reader.shard, None)
@@ -151,7 +150,7 @@ class Audit:
         reached = max(reader.position, accounting.highest[shard])
         state = await reader.stream.state()
         if state.last_seq < reached and self._mailboxes.replicated:
-            await anyio.sleep(_LEADER_LAG_SECONDS)
+            await anyio.sleep(timing.LEADER_LAG_SECONDS)
             state = await reader.stream.state()
             if state.last_seq < reached:
                 await reader.stream.copies.require_whole_leader()
@@ -175,7 +174,7 @@ class Audit:
         held = self._index.mail.shard_depths[reader.shard] + len(self._index.read.unreadable[reader.shard])
         return held - (reader.position - state.last_seq)
 
-    async def _judge(self, reader: MailReader, state: State, generation: int) -> None:
+    async def _judge(self, reader: MailReader, state: State, session: int) -> None:
         accounting, shard = self._accounting, reader.shard
         if shard not in self._hurried and self._unaccounted(reader) > 0:
             await self._hurry(
@@ -186,7 +185,7 @@ class Audit:
         if self._unaccounted(reader) > 0 or shard in accounting.reissued:
             suspects += unsettled_in_log(self._index, shard, state.last_seq)
         gone = await self._confirmed(reader, suspects)
-        if generation != self._link.generation:
+        if session != self._link.session:
             return  # NATS may have restarted meanwhile, so everything is about to be rechecked.
         unaccounted = self._unaccounted(reader)
         # The log may have lost a message's outcome. So its word alone counts only if as many are really missing.

@@ -3,7 +3,7 @@
 import msgspec
 
 from bridge.link.connection import Link
-from bridge.link.lease import Lease
+from bridge.link.duty import Duty
 from bridge.names import SHARDS
 from bridge.records import Unknown
 
@@ -54,11 +54,11 @@ def losses_in(checkpoint: Checkpoint) -> Losses:
     return Losses(checkpoint.totals.get("lost", 0), checkpoint.lost_records, checkpoint.last_loss)
 
 
-def books_lease(link: Link) -> Lease[Checkpoint]:
-    return Lease(link, "books", Checkpoint)
+def books_duty(link: Link) -> Duty[Checkpoint]:
+    return Duty(link, "books", Checkpoint)
 
 
 async def read_losses(link: Link) -> Losses:
     """Needs no running node, and writes nothing."""
-    checkpoint, _ = await books_lease(link).read()
+    checkpoint = await books_duty(link).read()
     return losses_in(checkpoint or Checkpoint())

@@ -3,7 +3,8 @@
 import logging
 import sqlite3
 import time
-from contextlib import closing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -13,7 +14,7 @@ import anyio
 from bridge.accounts.keylists import Keylists
 from bridge.concurrency import background
 from bridge.events.bookkeeper.cache import Cache
-from bridge.events.bookkeeper.checkpoint import Checkpoint, books_lease
+from bridge.events.bookkeeper.checkpoint import Checkpoint, books_duty
 from bridge.events.bookkeeper.figures import Figures, figures_of
 from bridge.events.bookkeeper.follower import Follower
 from bridge.events.bookkeeper.index import Index
@@ -24,7 +25,8 @@ from bridge.events.bookkeeper.question_service import QuestionService
 from bridge.events.bookkeeper.replica_health import ReplicaWatch
 from bridge.events.bookkeeper.sources import Sources
 from bridge.limits import Limits
-from bridge.link.lease import Deposed
+from bridge.link.duty import Deposed
+from bridge.link.tail import WentBack
 from bridge.mail.presence import Presence
 
 log = logging.getLogger(__name__)
@@ -38,14 +40,27 @@ _HELD_UP_SECONDS = 1.0
 _PROGRESS_SECONDS = 10
 
 
+async def _close(part: Mirror | JournalReader | Follower) -> None:
+    with anyio.move_on_after(1, shield=True):
+        await part.close()
+
+
+@contextmanager
+def _stale_if_cut_back() -> Iterator[None]:
+    try:
+        yield
+    except WentBack as cut:
+        raise Stale(str(cut)) from cut
+
+
 class Bookkeeper:
     def __init__(self, sources: Sources, limits: Limits) -> None:
         self._sources = sources
         self._limits = limits
         self._faults = sources.link.faults
         self._keylists = Keylists(sources.registry_records, sources.registry, limits)
-        self._lease = books_lease(sources.link)
-        self.questions = QuestionService(sources.link, self._lease)
+        self._duty = books_duty(sources.link)
+        self.questions = QuestionService(sources.link, self._duty)
         self.replicas = ReplicaWatch(sources.link)
         # Set while this node is the bookkeeper, once its index has caught up.
         self.follower: Follower | None = None
@@ -87,50 +102,47 @@ class Bookkeeper:
         sources, totals = self._sources, dict[str, int]()
         presence, mirror = Presence(sources.link), Mirror(sources, index)
         queries = Queries(index, presence, totals, self._limits)
-        journal = None
-        try:
-            checkpoint = await self._stand_by(mirror)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(_close, mirror)
+            checkpoint = await stack.enter_async_context(self._duty.held(self._standing_by(mirror)))
             log.debug("this node keeps the books")
             totals.update(checkpoint.totals)
             checkpoint.totals = totals
             journal = JournalReader(sources.journal, index, checkpoint.journal)
+            stack.push_async_callback(_close, journal)
             async with (
                 self.questions.answering(lambda: self.follower, lambda: mirror.progress, queries),
                 background(partial(self._while_held_up, journal, mirror), self.replicas.run),
             ):
                 await self._catch_up(mirror, journal, checkpoint)
-                self.follower = Follower(
-                    sources, self._keylists, self._lease, checkpoint, index, journal, presence
-                )
-                await self._serve(self.follower)
-        finally:
-            follower, self.follower = self.follower, None
-            with anyio.move_on_after(1, shield=True):
-                await self._lease.release()
-                for part in (mirror, journal, follower):
-                    if part:
-                        await part.close()
+                follower = Follower(sources, self._keylists, self._duty, checkpoint, index, journal, presence)
+                stack.push_async_callback(_close, follower)
+                self.follower = follower
+                try:
+                    async with presence.watching():
+                        await self._serve(follower)
+                finally:
+                    self.follower = None
 
-    async def _stand_by(self, mirror: Mirror) -> Checkpoint:
-        """Returns when this node holds the lease."""
+    @asynccontextmanager
+    async def _standing_by(self, mirror: Mirror) -> AsyncIterator[None]:
         current = anyio.Event()
 
         async def keep_current() -> None:
             while True:
-                with self._faults.reported("keeping the index current"):
-                    checkpoint, _ = await self._lease.read()
-                    await mirror.catch_up(checkpoint or Checkpoint())
+                with self._faults.reported("keeping the index current"), _stale_if_cut_back():
+                    await mirror.catch_up(await self._duty.read() or Checkpoint())
                     current.set()
                 await anyio.sleep(_STANDBY_SECONDS)
 
         async with background(keep_current):
             with anyio.move_on_after(_HEAD_START_SECONDS):
                 await current.wait()
-            return await self._lease.acquire()
+            yield
 
     async def _catch_up(self, mirror: Mirror, journal: JournalReader, checkpoint: Checkpoint) -> None:
         while True:
-            with self._faults.reported("rebuilding the index"):
+            with self._faults.reported("rebuilding the index"), _stale_if_cut_back():
                 await journal.end()
                 await mirror.catch_up(checkpoint)
                 return await mirror.close()
@@ -138,7 +150,7 @@ class Bookkeeper:
 
     async def _serve(self, follower: Follower) -> NoReturn:
         while True:
-            with self._faults.reported("keeping the books"):
+            with self._faults.reported("keeping the books"), _stale_if_cut_back():
                 if await follower.work():
                     continue
             await anyio.sleep(_ROUND_SECONDS)

@@ -27,7 +27,7 @@ from bridge.events.bookkeeper.removal import Removals
 from bridge.events.bookkeeper.sources import Sources
 from bridge.events.bookkeeper.waiting import Waiting
 from bridge.events.journal import decode_notes
-from bridge.link.lease import Lease
+from bridge.link.duty import Duty
 from bridge.mail.presence import Presence
 from bridge.names import SHARDS, shard_of
 
@@ -52,7 +52,7 @@ class Follower:
         self,
         sources: Sources,
         keylists: Keylists,
-        lease: Lease[Checkpoint],
+        duty: Duty[Checkpoint],
         checkpoint: Checkpoint,
         index: Index,
         journal: JournalReader,
@@ -70,9 +70,8 @@ class Follower:
         delivery_counts.restore(index, checkpoint.redelivered)
         mailboxes = sources.mailboxes
         self._sources = sources
-        self._lease = lease
+        self._duty = duty
         self._journal = journal
-        self._presence = presence
         self._removals = Removals(mailboxes, sources.registry)
         self._waiting = Waiting(presence, index)
         self._accounting = Accounting(index, sources.log, checkpoint, self._removals.follow)
@@ -87,12 +86,11 @@ class Follower:
             sources.registry_records, keylists, self._accounts, index, checkpoint
         )
         self._started = False
-        self._generation = 0
+        self._session = 0
         self._saved = records.encode(checkpoint)
         self._saved_at = self._audited_at = self._tidied_at = self._rechecked_at = _NEVER
 
     async def close(self) -> None:
-        await self._presence.stop()
         await self._log.close()
         await self._accounts.close()
         await self._registry_audit.close()
@@ -105,12 +103,12 @@ class Follower:
             await self._start()
         await self._log.write()
         # After a reconnection, NATS may have restarted and come back with less than it had.
-        generation = self._sources.link.generation
-        if generation != self._generation or began - self._rechecked_at > _RECHECK_SECONDS:
+        session = self._sources.link.session
+        if session != self._session or began - self._rechecked_at > _RECHECK_SECONDS:
             await self._audit.recheck_all()
             await self._registry_audit.recheck_all()
             await self._run_audits()
-            self._generation, self._rechecked_at = generation, began
+            self._session, self._rechecked_at = session, began
         backlog = await self._follow()
         hurried = await self._audit.recheck_some()
         if not (backlog or hurried):
@@ -128,7 +126,6 @@ class Follower:
         return busy
 
     async def _start(self) -> None:
-        await self._presence.start()
         if not self.checkpoint.log:
             # Without a checkpoint, the counts can be made again only from a whole log and a whole journal.
             log, journal = await self._sources.log.stream.state(), await self._sources.journal.stream.state()
@@ -224,7 +221,8 @@ class Follower:
     async def _save(self) -> None:
         # The next bookkeeper carries out only those outcomes that the checkpoint has not counted.
         await self._removals.carry_out()
-        await self._lease.confirm()
         if (encoded := records.encode(self.checkpoint)) != self._saved:
-            await self._lease.save(self.checkpoint)
+            await self._duty.save(self.checkpoint)
             self._saved = encoded
+        else:
+            await self._duty.confirm()

@@ -3,8 +3,8 @@
 import logging
 
 from bridge.events.bookkeeper.index import Index
-from bridge.events.bookkeeper.reader import Reader
 from bridge.events.journal import Journal
+from bridge.link.tail import Tail
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,8 @@ class JournalReader:
     def __init__(self, journal: Journal, index: Index, position: int) -> None:
         self._stream = journal.stream
         self._index = index
-        self._reader = Reader(journal.stream, journal.subject, position)
-        self._ahead = Reader(journal.stream, journal.subject, position)
+        self._reader = Tail(journal.stream, journal.subject, position)
+        self._ahead = Tail(journal.stream, journal.subject, position)
         self._aside_through = index.db.execute("SELECT coalesce(max(seq), 0) FROM notes").fetchone()[0]
 
     @property

@@ -13,10 +13,10 @@ from bridge.concurrency import each
 from bridge.errors import Conflict, Fault
 from bridge.events.bookkeeper.accounting import Accounting
 from bridge.events.bookkeeper.index import Index
-from bridge.events.bookkeeper.reader import Reader
 from bridge.events.bookkeeper.shares import ROUTINE, ROUTINE_KINDS, SHARES, giving_way
 from bridge.events.log import BATCH_EVENTS, Event, EventLog, decode_batch
-from bridge.link.lease import Deposed
+from bridge.link.duty import Deposed
+from bridge.link.tail import Tail
 
 # What JetStream stores with a batch besides its subject and events: headers and framing, rounded up.
 _BATCH_OVERHEAD = 200
@@ -35,7 +35,7 @@ class LogWriter:
         self._index = accounting.index
         self._save = save
         self._writer = secrets.token_hex(8)
-        self._reader = Reader(log.stream, log.all_subjects)
+        self._reader = Tail(log.stream, log.all_subjects)
         self._end = 0
         self._saved_through = 0
         self._capacity = 0

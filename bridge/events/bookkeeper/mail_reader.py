@@ -3,19 +3,19 @@
 from bridge.events.bookkeeper.accounting import Accounting
 from bridge.events.bookkeeper.index import Index
 from bridge.events.bookkeeper.missing import Missing, held_between
-from bridge.events.bookkeeper.reader import Reader
 from bridge.events.bookkeeper.rechecking_reader import PAGE, RecheckingReader
 from bridge.events.bookkeeper.removal import Removals
 from bridge.events.bookkeeper.waiting import Waiting
 from bridge.limits import retention_of
 from bridge.link.streams import Stored
+from bridge.link.tail import Tail
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.record import Entry
 
 
-def header_reader(mailboxes: Mailboxes, shard: int, position: int) -> Reader:
+def header_reader(mailboxes: Mailboxes, shard: int, position: int) -> Tail:
     subject = mailboxes.link.names.subject("mail", str(shard), "*")
-    return Reader(mailboxes.shards[shard], subject, position, headers_only=True)
+    return Tail(mailboxes.shards[shard], subject, position, headers_only=True)
 
 
 async def read_retention(mailboxes: Mailboxes, index: Index) -> None:

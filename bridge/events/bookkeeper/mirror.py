@@ -16,11 +16,11 @@ from bridge.events.bookkeeper.index import Index
 from bridge.events.bookkeeper.indexed_events import mark_of
 from bridge.events.bookkeeper.log_writer import forget_dropped, stored_size
 from bridge.events.bookkeeper.mail_reader import header_reader, read_retention
-from bridge.events.bookkeeper.reader import Reader
 from bridge.events.bookkeeper.rechecking_reader import PAGE
 from bridge.events.bookkeeper.sources import Sources
 from bridge.events.log import decode_batch
 from bridge.link.streams import State, Stored
+from bridge.link.tail import Tail
 from bridge.names import SHARDS
 
 _LOG_PAGE = 32
@@ -34,17 +34,17 @@ class Mirror:
     def __init__(self, sources: Sources, index: Index) -> None:
         self._sources = sources
         self._index = index
-        self._log = Reader(sources.log.stream, sources.log.all_subjects, index.read.log)
+        self._log = Tail(sources.log.stream, sources.log.all_subjects, index.read.log)
         self._mail = [
             header_reader(sources.mailboxes, shard, index.read.mail[shard]) for shard in range(SHARDS)
         ]
         self._accounts = AccountReader(sources.registry_records, index)
         self._streams = [sources.log.stream, sources.registry_records.stream, *sources.mailboxes.shards]
         self._states: list[State] = []
-        self._checked_generation = 0
+        self._checked_session = 0
 
     async def close(self) -> None:
-        await each(Reader.close, [self._log, *self._mail])
+        await each(Tail.close, [self._log, *self._mail])
         await self._accounts.close()
 
     @property
@@ -63,11 +63,11 @@ class Mirror:
         """Reads the log and the accounts to their present end, and the mail as far as the checkpoint has come."""
         sources, index = self._sources, self._index
         await self._resume()
-        generation = sources.link.generation
+        session = sources.link.session
         self._states = log, registry, *_ = await each(lambda stream: stream.state(), self._streams)
-        if generation != self._checked_generation:
+        if session != self._checked_session:
             await self._check()
-            self._checked_generation = generation
+            self._checked_session = session
         await read_retention(sources.mailboxes, index)
         await self._read_log(log.last_seq)
         await forget_dropped(index, log.first_seq, checkpoint.trimmed_through)

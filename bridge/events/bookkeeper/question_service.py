@@ -17,7 +17,7 @@ from bridge.events.bookkeeper.follower import Follower
 from bridge.events.bookkeeper.queries import Queries
 from bridge.events.bookkeeper.questions import Question
 from bridge.link.connection import Link
-from bridge.link.lease import Lease
+from bridge.link.duty import Duty
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ class _Reply(msgspec.Struct):
 
 
 class QuestionService:
-    def __init__(self, link: Link, lease: Lease[Checkpoint]) -> None:
+    def __init__(self, link: Link, duty: Duty[Checkpoint]) -> None:
         self._link = link
-        self._lease = lease
+        self._duty = duty
         self._subject = link.names.subject("books")
         self._open: tuple[Callable[[], Follower | None], Callable[[], float], Queries] | None = None
 
@@ -57,12 +57,10 @@ class QuestionService:
         """`follower` gives None while the index is being rebuilt, and `progress` then says how far that has come."""
         self._open = (follower, progress, queries)
         try:
-            await self._link.subscribe(self._subject, self._on_question)
-            yield
+            async with self._link.subscribed(self._subject, self._on_question):
+                yield
         finally:
             self._open = None
-            with anyio.move_on_after(1, shield=True):
-                await self._link.unsubscribe(self._subject)
 
     async def ask(self, question: Question, shape: type[A]) -> A | None:
         """None if there is no such mailbox or message."""
@@ -110,8 +108,8 @@ class QuestionService:
             await self._link.tell(msg.reply, records.encode(reply))
 
     async def _reply(self, question: Question) -> _Reply | None:
-        """None unless this node is the bookkeeper. It checks the lease, in case another has taken over."""
-        if not (opened := self._open) or not await self._lease.held():
+        """None unless this node is the bookkeeper. It checks the duty, in case another has taken over."""
+        if not (opened := self._open) or not await self._duty.is_ours():
             return None
         current, progress, queries = opened
         if (follower := current()) is None or not follower.ready:

@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 
-from bridge.events.bookkeeper.reader import Reader
 from bridge.link.streams import Stored
+from bridge.link.tail import Tail
 
 PAGE = 200
 
 
 class RecheckingReader(ABC):
-    def __init__(self, reader: Reader, rechecker: Reader) -> None:
+    def __init__(self, reader: Tail, rechecker: Tail) -> None:
         self._reader = reader
         self._rechecker = rechecker
         self._recheck_end = 0

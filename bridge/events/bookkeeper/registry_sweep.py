@@ -13,8 +13,8 @@ from bridge.accounts.keylists import Keylist
 from bridge.accounts.records import Account
 from bridge.events.bookkeeper.account_reader import mailbox_of
 from bridge.events.bookkeeper.index import Index
-from bridge.events.bookkeeper.reader import Reader
 from bridge.link.streams import Stored
+from bridge.link.tail import Tail
 
 _ROUTES_PAGE = 400
 # A keylist can take hundreds of kilobytes.
@@ -46,11 +46,11 @@ class RegistrySweep:
         self._index = index
         self._end = end
         self._routed = _NameHashes()
-        self._routes = Reader(records.stream, records.root + "route.*", headers_only=True)
-        self._lists: deque[tuple[Reader, Callable[[Stored], Iterable[bytes]]]] = deque(
+        self._routes = Tail(records.stream, records.root + "route.*", headers_only=True)
+        self._lists: deque[tuple[Tail, Callable[[Stored], Iterable[bytes]]]] = deque(
             [
-                (Reader(records.stream, records.root + "account.*"), self._owner),
-                (Reader(records.stream, records.root + "keylist.*"), self._registered),
+                (Tail(records.stream, records.root + "account.*"), self._owner),
+                (Tail(records.stream, records.root + "keylist.*"), self._registered),
             ]
         )
         # The last mailbox whose account was looked for in the index, or None when all have been.
@@ -75,7 +75,7 @@ class RegistrySweep:
             return unowned
         return []
 
-    async def _page(self, reader: Reader, count: int) -> list[Stored]:
+    async def _page(self, reader: Tail, count: int) -> list[Stored]:
         page = await reader.read_towards(self._end, count)
         if reader.position >= self._end:
             await reader.close()

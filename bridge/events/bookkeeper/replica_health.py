@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 import anyio
 
+from bridge import timing
 from bridge.concurrency import each
 from bridge.errors import Denied, Unavailable
-from bridge.events.bookkeeper.checkpoint import books_lease
+from bridge.events.bookkeeper.checkpoint import books_duty
 from bridge.link.connection import Link
 from bridge.link.consumers import Consumer
-from bridge.link.copies import APPLIED_SECONDS
 from bridge.link.streams import State, Stream
 from bridge.mail.writes import vital_streams
 
@@ -27,7 +27,7 @@ class Unwell(NamedTuple):
 
 
 async def unwell_replicas(link: Link) -> list[Unwell]:
-    checkpoint, _ = await books_lease(link).read()
+    checkpoint = await books_duty(link).read()
     found = await each(partial(_examine, checkpoint.lacking if checkpoint else {}), vital_streams(link))
     return sorted(unwell for of_stream in found for unwell in of_stream)
 
@@ -38,7 +38,7 @@ async def _examine(lacking: dict[str, int], stream: Stream) -> list[Unwell]:
         return []
     if behind := _behind(state):
         # A follower that is one write behind is not current either.
-        await anyio.sleep(APPLIED_SECONDS)
+        await anyio.sleep(timing.FOLLOWER_LAG_SECONDS)
         behind &= _behind(state := await stream.state())
     short: set[str] = set()
     # A missing permission has a check of its own. A consumer that is placed on a silent server never answers.

@@ -3,12 +3,11 @@
 import time
 from collections.abc import Iterable
 
+from bridge import timing
 from bridge.events.bookkeeper.index import Index
 from bridge.mail.presence import Presence
 
 PAUSE_SECONDS = 2.0
-# A suspended app keeps its socket open. So a live wallet that leaves a message unconfirmed this long counts as away.
-AWAY_SECONDS = 5.0
 
 
 class Waiting:
@@ -30,7 +29,7 @@ class Waiting:
         self._presence.changes()  # It also forgets the sockets of nodes that have fallen silent.
         if time.monotonic() - self._pause_began > PAUSE_SECONDS:
             self._pause_began, self._announced = time.monotonic(), set()
-        overdue = self._index.now() - AWAY_SECONDS if acks_read else float("-inf")
+        overdue = self._index.now() - timing.AWAY_SECONDS if acks_read else float("-inf")
         due = [
             mailbox
             for mailbox in list(self._unannounced)
@@ -54,4 +53,4 @@ class Waiting:
 
     def _is_overdue(self, accepted: float, overdue: float) -> bool:
         # Mail that a wrong clock has stamped in the future must not put the event off until then.
-        return accepted <= overdue or accepted > self._index.now() + AWAY_SECONDS
+        return accepted <= overdue or accepted > self._index.now() + timing.AWAY_SECONDS

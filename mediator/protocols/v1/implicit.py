@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import anyio
 
+from bridge import timing
 from bridge.mail.record import Entry
 from mediator.didcomm.v1.envelope import looks_encrypted, pack
 from mediator.protocols.accounts import Account
@@ -25,8 +26,6 @@ T = TypeVar("T")
 
 # So many messages are written before the wallet must have confirmed them, or a slow one would get them all again.
 _WINDOW = 50
-# For the ack of a pickup that began before the account was marked as implicit.
-_SETTLE_SECONDS = 2.0
 # For the news of what an older socket has just been written.
 _NEWS_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
@@ -99,7 +98,7 @@ class _Delivery:
     async def run(self, send: SendFrame) -> None:
         await anyio.sleep(_NEWS_SECONDS * (not self._account.record.confirms))
         if await precedence.mark(self._request, self._account):
-            await anyio.sleep(_SETTLE_SECONDS)
+            await anyio.sleep(timing.SETTLE_SECONDS)
         await self._under_way.until_over(self._account.mailbox.id)
 
         async def ask(mail: list[Entry]) -> None:

@@ -10,12 +10,11 @@ from collections.abc import Awaitable, Callable
 import anyio
 import msgspec
 
+from bridge import timing
 from mediator.protocols.accounts import Account
 from mediator.protocols.v1.request import V1Request
 
 IMPLICIT = "implicit"
-# Credo gives a pickup ten seconds in all.
-PRECEDENCE_SECONDS = 3.0
 _LOOK_SECONDS = 0.1
 
 
@@ -40,7 +39,7 @@ async def mark(request: V1Request, account: Account) -> bool:
 async def _socket_takes(
     request: V1Request, account: Account, is_taken: Callable[[], Awaitable[bool]]
 ) -> bool:
-    deadline = anyio.current_time() + PRECEDENCE_SECONDS
+    deadline = anyio.current_time() + timing.PRECEDENCE_SECONDS
     while not await is_taken():
         if anyio.current_time() > deadline:
             with request.services.faults.reported("unmarking an account as implicit"):

@@ -4,9 +4,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from cachetools import TTLCache
-
 from bridge.accounts.connections import Connection
+from bridge.concurrency import OnceAMinute
 from mediator.didcomm.v1.envelope import ENCRYPTED_TYPE, Opened, pack
 from mediator.didcomm.v1.keys import Verkey
 from mediator.didcomm.v1.message import (
@@ -34,15 +33,14 @@ Handler = Callable[["V1Request"], Awaitable[Outgoing | None]]
 # The name under which both Credo and ACA-Py know the problem report of RFC 0035.
 NOTIFICATION = f"{PREFIX}notification/1.0"
 
-# Refusals that the delivery log has no event for, and those of them that were warned of in the last minute.
+# Refusals that the delivery log has no event for.
 _UNLOGGED = ("malformed", "busy", "unavailable", "internal")
-_warned: TTLCache[str, bool] = TTLCache(len(_UNLOGGED), 60)
+_warnings = OnceAMinute()
 
 
 def warn_of(problem: Problem) -> None:
     """Credo ignores HTTP statuses, so its user takes a refused forward for sent. The operator at least must know."""
-    if problem.reason in _UNLOGGED and problem.reason not in _warned:
-        _warned[problem.reason] = True
+    if problem.reason in _UNLOGGED and _warnings.is_due(problem.reason):
         log.warning("refused a DIDComm v1 envelope, which its sender may not notice: %s", problem.comment)
 
 

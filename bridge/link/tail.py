@@ -1,0 +1,163 @@
+"""Reading a stream onwards from a position, without gaps, although a replica may lag or the store may be restored."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Self
+
+import anyio
+
+from bridge import timing
+from bridge.errors import StoreError
+from bridge.link.consumers import Consumer
+from bridge.link.streams import Stored, Stream
+
+_RETRY_SECONDS = 0.5
+
+
+class WentBack(StoreError):
+    """The stream ends before the place to which it had been read, and will issue those sequences again."""
+
+    def __init__(self, stream: str, end: int) -> None:
+        super().__init__(f"{stream} ends before the place to which it had been read")
+        self.end = end
+
+
+class Tail:
+    """Its first read, and the first on each new connection, raise WentBack if the stream has done so.
+
+    The position is then the stream's end. `on_break` is called before the first read on a new connection: NATS may
+    have come back with other messages than it had, even if with as many.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        subject: str,
+        position: int = 0,
+        *,
+        headers_only: bool = False,
+        on_break: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.stream = stream
+        self.position = position
+        self._subject = subject
+        self._headers_only = headers_only
+        self._on_break = on_break
+        self._consumer: Consumer | None = None
+        # That of the last read. 0 before the first.
+        self._session = 0
+
+    @property
+    def is_unbroken(self) -> bool:
+        """Whether the connection is still that of the last read."""
+        return self._session == self.stream.link.session
+
+    async def end(self) -> int:
+        """The leader's last sequence. Raises WentBack if that is before the position."""
+        session, position, state = self.stream.link.session, self.position, await self.stream.state()
+        if state.last_seq < position and state.leader:
+            # A follower with a quicker disk may have been read.
+            await anyio.sleep(timing.LEADER_LAG_SECONDS)
+            state = await self.stream.state()
+            if state.last_seq < position:
+                await self.stream.copies.require_whole_leader()
+        if session != self._session:
+            earlier, self._session = self._session, session
+            if earlier:
+                self._on_break()
+        if state.last_seq < position:
+            await self.move_to(state.last_seq)
+            raise WentBack(self.stream.name, state.last_seq)
+        return state.last_seq
+
+    async def from_now(self) -> Self:
+        """Skips to the stream's end."""
+        await self.move_to(0)
+        await self.move_to(await self.end())
+        return self
+
+    async def _resume(self) -> None:
+        if not self.is_unbroken:
+            await self.end()
+
+    async def read(self, count: int, wait: float = 0) -> list[Stored]:
+        """The next messages. An empty answer may come from a replica that lags."""
+        await self._resume()
+        consumer, self._consumer = self._consumer, None
+        if consumer is None or consumer.spent or not consumer.is_connected:
+            # A short replica would pass over what it lacks.
+            server = await self.stream.copies.fullest(await self.stream.recent_state())
+            consumer = await Consumer.create_on(
+                server, self.stream, self._subject, self.position + 1, headers_only=self._headers_only
+            )
+        batch: list[Stored] = [
+            one for one in await consumer.pull(count, wait=wait) if one.seq > self.position
+        ]
+        self._consumer = consumer
+        if batch:
+            self.position = batch[-1].seq
+        return batch
+
+    async def next(self) -> Stored | None:
+        """The next message, from the leader. None means that there was none when this was called."""
+        await self._resume()
+        if stored := await self.stream.next(self._subject, self.position + 1):
+            await self.move_to(max(self.position, stored.seq))
+        return stored
+
+    async def read_towards(self, end: int, count: int) -> list[Stored]:
+        """The next messages, or none once the position has reached `end`."""
+        if self.position >= end:
+            return []
+        if batch := await self.read(count):
+            return batch
+        if stored := await self.next():
+            return [stored]
+        # The consumer is kept. Making one in a large registry has the server go through all its subjects.
+        self.position = end
+        return []
+
+    async def pages(self, count: int, end: int | None = None) -> AsyncIterator[list[Stored]]:
+        """Reads to `end`, or to where the stream ends now."""
+        end = await self.end() if end is None else end
+        while batch := await self.read_towards(end, count):
+            yield batch
+        await self.close()
+
+    async def follow(
+        self,
+        take: Callable[[list[Stored]], Awaitable[object]],
+        count: int,
+        doing: str,
+        until: int | None = None,
+    ) -> None:
+        """Reads on through outages, for ever or to `until`. If `take` raises a store error, it gets the same again."""
+        try:
+            while until is None or self.position < until:
+                taken = self.position
+                try:
+                    read = (
+                        self.read(count, timing.PULL_WAIT_SECONDS)
+                        if until is None
+                        else self.read_towards(until, count)
+                    )
+                    if batch := await read:
+                        await take(batch)
+                except WentBack as cut:
+                    until = until and min(until, cut.end)
+                except StoreError as error:
+                    self.stream.link.faults.report(doing, error)
+                    await self.move_to(taken)
+                    await anyio.sleep(_RETRY_SECONDS)
+        finally:
+            with anyio.move_on_after(1, shield=True):
+                await self.close()
+
+    async def move_to(self, position: int) -> None:
+        self.position = position
+        await self.close()
+
+    async def close(self) -> None:
+        """Gives up the consumer. A later read makes another."""
+        if consumer := self._consumer:
+            self._consumer = None
+            await consumer.close()

@@ -1,0 +1,78 @@
+"""The times that depend on each other, in seconds, with their relations. A time that stands alone is beside its user.
+
+Read them as `timing.NAME` when they are needed, so that a test can shorten one.
+"""
+
+# What nats-server does. Replicas elect another leader after this much silence, at the earliest.
+ELECTION_SECONDS = 4.0
+LONGEST_ELECTION_SECONDS = 9.0
+HEARTBEAT_SECONDS = 1.0
+
+# A request to NATS, and a pull that waits within one.
+REQUEST_SECONDS = 3.0
+PULL_WAIT_SECONDS = 2.0
+assert PULL_WAIT_SECONDS < REQUEST_SECONDS
+
+# A leader is believed if it has heard from a majority within the first time, and then for the second time longer.
+MAJORITY_HEARD_SECONDS = 2.5
+LEADS_SECONDS = 1.0
+assert MAJORITY_HEARD_SECONDS + LEADS_SECONDS < ELECTION_SECONDS
+# How long a write waits for a new leader to become known. An election is an outage, and is not waited for.
+NEW_LEADER_SECONDS = 0.5
+assert NEW_LEADER_SECONDS < REQUEST_SECONDS
+# A follower that holds a write applies it at the next heartbeat. With a quicker disk, it is ahead of its leader.
+FOLLOWER_LAG_SECONDS = 2.0
+LEADER_LAG_SECONDS = 2.0
+assert min(FOLLOWER_LAG_SECONDS, LEADER_LAG_SECONDS) > HEARTBEAT_SECONDS
+# A node leaves a server through which JetStream does not answer, and much later calls the store broken.
+STRANDED_SECONDS = 10.0
+JETSTREAM_SILENCE_SECONDS = 30.0
+assert LONGEST_ELECTION_SECONDS < STRANDED_SECONDS < JETSTREAM_SILENCE_SECONDS / 2
+
+# The server drops an idle consumer. Before that, a drain may have idled, and its consumer then waited as a spare.
+CONSUMER_IDLE_SECONDS = 30
+DRAIN_IDLE_SECONDS = 15
+SPARE_SECONDS = 10
+assert DRAIN_IDLE_SECONDS + SPARE_SECONDS + REQUEST_SECONDS < CONSUMER_IDLE_SECONDS
+
+# A holder confirms its duty as often as the others ping it, and stops dialling out before they give up on it.
+DUTY_PING_SECONDS = 1.0
+DUTY_MISSED_PINGS = 4
+DUTY_TRUST_SECONDS = 3.0
+assert 2 * DUTY_PING_SECONDS < DUTY_TRUST_SECONDS < DUTY_MISSED_PINGS * DUTY_PING_SECONDS
+
+# A node trusts its cache of the registry this long after it last read the changes. Whoever withdraws something waits
+# a little longer before confirming it, so by then it holds on every node.
+CACHE_TRUST_SECONDS = 0.25
+CACHE_SPREAD_SECONDS = 0.275
+assert CACHE_TRUST_SECONDS < CACHE_SPREAD_SECONDS
+
+# A node repeats which mailboxes have a live socket, and may miss two turns before it is taken to have none.
+PRESENCE_REPEAT_SECONDS = 3.0
+PRESENCE_SILENCE_SECONDS = 10.0
+assert 3 * PRESENCE_REPEAT_SECONDS < PRESENCE_SILENCE_SECONDS
+
+# A process repeats which keys it holds. One that falls silent may only be cut off, and is waited for much longer.
+KEYS_REPORT_SECONDS = 1.0
+KEYS_LISTEN_SECONDS = 3.0
+KEYS_SILENCE_SECONDS = 30.0
+assert 2 * KEYS_REPORT_SECONDS < KEYS_LISTEN_SECONDS < STRANDED_SECONDS < KEYS_SILENCE_SECONDS
+
+# Mail that was handed over counts as not received after the first time. So does a live wallet count as away, since a
+# suspended app keeps its socket open. Only later is a push repeated.
+UNDER_WAY_SECONDS = 5.0
+AWAY_SECONDS = 5.0
+REPEAT_PUSH_SECONDS = 30.0
+assert max(UNDER_WAY_SECONDS, AWAY_SECONDS) < REPEAT_PUSH_SECONDS
+
+# Credo gives up on a pickup after the first time, and on any request after the second.
+CREDO_PICKUP_SECONDS = 10.0
+CREDO_REQUEST_SECONDS = 15.0
+# How long a pickup leaves the mail to an implicit socket, and how long that socket waits for a pickup's ack.
+PRECEDENCE_SECONDS = 3.0
+SETTLE_SECONDS = 2.0
+assert SETTLE_SECONDS < PRECEDENCE_SECONDS < CREDO_PICKUP_SECONDS - REQUEST_SECONDS
+# For handling one envelope. A stopping node lets its requests finish.
+DEADLINE_SECONDS = 12
+STOP_GRACE_SECONDS = 15
+assert UNDER_WAY_SECONDS + REQUEST_SECONDS < DEADLINE_SECONDS < min(CREDO_REQUEST_SECONDS, STOP_GRACE_SECONDS)
