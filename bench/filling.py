@@ -24,7 +24,7 @@ from bench.wallets import V2Wallet, letter
 from bridge.accounts.records import AccountRecord, Alias, RouteRecord
 from bridge.link.options import NatsOptions
 from bridge.link.starting import connected
-from bridge.mail.record import HEADER, RETRY_HEADER, compose
+from bridge.log.record import HEADER, RETRY_HEADER, compose
 from bridge.store import Store
 from mediator.config.settings import Settings
 from mediator.didcomm.identity import Identity

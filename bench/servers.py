@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from bridge.setup.embedded import find_server, stop_with_parent
+from bridge.setup.embedded.server import find_server, stop_with_parent
 
 
 @dataclass(frozen=True)

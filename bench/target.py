@@ -16,7 +16,7 @@ import aiohttp
 import psutil
 
 from bench.servers import Server, free_port, scratch
-from bridge.setup.embedded import EmbeddedServer, stop_with_parent
+from bridge.setup.embedded.server import EmbeddedServer, stop_with_parent
 from mediator.config.settings import Settings
 
 THIS_CHECKOUT = Path(__file__).parents[1]

@@ -8,17 +8,17 @@ from bridge.accounts.cache import RegistryCache
 from bridge.accounts.connections import Connections
 from bridge.accounts.keylists import Keylists
 from bridge.accounts.registry import Account, AliasOf, Registry, part_key
+from bridge.books.election import Bookkeeper
+from bridge.books.sources import Sources
 from bridge.concurrency import background, each
 from bridge.errors import StoreError
-from bridge.events.bookkeeper.election import Bookkeeper
-from bridge.events.bookkeeper.sources import Sources
-from bridge.events.journal import Journal
-from bridge.events.log import EventLog
 from bridge.limits import Limits
 from bridge.link.connection import Link
 from bridge.link.timekeeping import keep_time
+from bridge.log.events import EventLog
+from bridge.log.journal import Journal
+from bridge.log.record import Entry
 from bridge.mail.mailboxes import Mailboxes
-from bridge.mail.record import Entry
 from bridge.mail.service import MailService
 from bridge.mail.under_way import UnderWay
 from bridge.records import StoreKeys

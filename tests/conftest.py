@@ -6,6 +6,8 @@ import pytest
 from support.nats_container import NatsContainer, image_at_hand
 from support.nats_server import NatsServer
 from support.node import Node, unexpected_errors
+from support.operator_tools import operated
+from support.site import Site
 
 
 @pytest.hookimpl(wrapper=True)
@@ -87,3 +89,19 @@ def start_nodes(make_mediator, tmp_path):
         return [node.wait_until_serving() for node in nodes]
 
     return start
+
+
+@pytest.fixture
+def site(tmp_path, cleanup):
+    return Site(tmp_path, cleanup)
+
+
+@pytest.fixture
+def server(site):
+    return site.server()
+
+
+@pytest.fixture(scope="module")
+def operator(tmp_path_factory):
+    with operated(tmp_path_factory.mktemp("operated")) as operator:
+        yield operator

@@ -7,8 +7,8 @@ import anyio
 
 from bridge.concurrency import each
 from bridge.link.streams import Stored
+from bridge.log.record import Entry
 from bridge.mail.mailboxes import Mailboxes
-from bridge.mail.record import Entry
 
 _BATCH = 200
 # Mail that comes this close together shares a read.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from bridge.link.consumers import Consumer, Pulled
 from bridge.link.streams import State, Stored
+from bridge.log.record import Entry, Mail
 from bridge.mail.mailboxes import Mailboxes
-from bridge.mail.record import Entry, Mail
 from bridge.mail.replicas import View, complete_before, leader_agrees
 from bridge.mail.vouched import Vouched
 

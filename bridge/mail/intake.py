@@ -9,12 +9,12 @@ from bridge.accounts.registry import Registry
 from bridge.errors import ClockBehind, Conflict, Unavailable
 from bridge.limits import Limits
 from bridge.link.streams import EXPECTED_HEADER, Stored
+from bridge.log.receipts import receipt_for
+from bridge.log.record import HEADER, RETRY_HEADER, TRACE_HEADER, Entry, compose, entry_of, id_of
 from bridge.mail.counting import PROCESSES, Counting
 from bridge.mail.disk import Disk
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.quota import Quota
-from bridge.mail.receipts import receipt_for
-from bridge.mail.record import HEADER, RETRY_HEADER, TRACE_HEADER, Entry, compose, entry_of, id_of
 from bridge.mail.wakeups import Wakeups
 
 

@@ -12,11 +12,11 @@ from anyio.lowlevel import checkpoint
 from bridge import timing
 from bridge.accounts.records import Recipient
 from bridge.errors import StoreError
+from bridge.log.record import Mail
 from bridge.mail.access import Access
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.pickup import Pickup
 from bridge.mail.presence import Announcer
-from bridge.mail.record import Mail
 from bridge.mail.wakeups import Wakeups
 
 _REMEMBERED_PUSHES = 1000

@@ -9,7 +9,7 @@ from bridge.link.connection import Link
 from bridge.link.consumers import Consumer
 from bridge.link.streams import Stored, Stream
 from bridge.link.tail import Tail
-from bridge.mail.record import Entry, entry_of, sequence_of
+from bridge.log.record import Entry, entry_of, sequence_of
 from bridge.names import SHARDS, shard_of
 from bridge.records import StoreKeys
 

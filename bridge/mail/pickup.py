@@ -9,15 +9,15 @@ from cachetools import TTLCache
 from bridge import timing
 from bridge.concurrency import Locks, each
 from bridge.errors import StoreError, Unreadable
-from bridge.events.journal import Journal, Outcome
-from bridge.events.log import Evidence
 from bridge.link.connection import Link
 from bridge.link.streams import State, Stored
 from bridge.link.versions import keeps_purges
+from bridge.log.events import Evidence
+from bridge.log.journal import Journal, Outcome
+from bridge.log.record import Entry, Mail, issued_for, open_mail
 from bridge.mail.drain import FOLLOWERS_PAGES, Drain
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.quota import Quota
-from bridge.mail.record import Entry, Mail, issued_for, open_mail
 from bridge.mail.redelivery import Attempts, Deliveries
 from bridge.mail.spare_consumers import SpareConsumers
 from bridge.mail.vouched import Vouched

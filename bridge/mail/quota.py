@@ -11,8 +11,8 @@ from bridge.accounts.records import Recipient
 from bridge.errors import MailboxFull, StoreFull
 from bridge.limits import MAILBOX_CEILING, RESERVE, Limits
 from bridge.link.streams import State
+from bridge.log.record import Entry
 from bridge.mail.mailboxes import Mailboxes
-from bridge.mail.record import Entry
 from bridge.names import SHARDS, shard_of
 
 # The most that JetStream stores beside a payload and the subject's prefix: subject, headers, seal and checksum.

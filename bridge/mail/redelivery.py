@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
-from bridge.events.journal import Journal
-from bridge.mail.record import Entry
+from bridge.log.journal import Journal
+from bridge.log.record import Entry
 
 # This many deliveries are made as asked. The next is in a group of at most `_GROUP`, and the one after it alone.
 ORDINARY_DELIVERIES = 5

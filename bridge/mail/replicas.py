@@ -10,8 +10,8 @@ from typing import NamedTuple
 from bridge import timing
 from bridge.concurrency import each
 from bridge.link.streams import State
+from bridge.log.record import Entry
 from bridge.mail.mailboxes import Mailboxes
-from bridge.mail.record import Entry
 
 
 class View(NamedTuple):

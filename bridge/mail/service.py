@@ -2,8 +2,8 @@
 
 from bridge.accounts.cache import RegistryCache
 from bridge.accounts.registry import Registry
-from bridge.events.journal import Journal
 from bridge.limits import Limits
+from bridge.log.journal import Journal
 from bridge.mail.access import Access
 from bridge.mail.counting import Counting
 from bridge.mail.intake import Intake

@@ -11,8 +11,8 @@ from bridge.link.streams import NO_PEERS, STREAM_NOT_FOUND, Stream, call
 from bridge.link.timekeeping import set_clock
 from bridge.names import SHARDS
 from bridge.records import StoreKeys
+from bridge.setup.formats import refuse_beside_old_nodes
 from bridge.setup.manifest import FORMAT, Manifest, check_keys, read_manifest, write_first_manifest
-from bridge.setup.migrations import refuse_beside_old_nodes
 from bridge.setup.server_checks import (
     check_batch_size,
     check_consumer_count,

@@ -10,7 +10,7 @@ import anyio
 from bridge.errors import SetupError
 from bridge.link.starting import patiently
 from bridge.link.streams import Stored, Stream
-from bridge.mail.record import Entry
+from bridge.log.record import Entry
 from bridge.setup.stream_admin import CLOSED, current_config, write_stream
 from bridge.store import Store
 

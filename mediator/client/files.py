@@ -29,8 +29,8 @@ from mediator.client.errors import BadFile, Refused
 from mediator.client.link import PROTOCOLS
 from mediator.client.transport import REQUEST_TIMEOUT_SECONDS, no_answer
 from mediator.didcomm.v2.message import Attachment, AttachmentData, Message
-from mediator.outbound.backoff import retry_after
-from mediator.outbound.http import cause_of
+from mediator.net.backoff import retry_after
+from mediator.net.http import cause_of
 
 FilePath = str | PathLike[str]
 

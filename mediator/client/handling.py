@@ -10,7 +10,7 @@ import anyio
 
 from mediator.client.correspondents import in_hand
 from mediator.client.mail import Letter, Unreadable
-from mediator.outbound.backoff import Backoff
+from mediator.net.backoff import Backoff
 
 log = logging.getLogger("mediator.client")
 

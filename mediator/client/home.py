@@ -29,7 +29,7 @@ from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.identity import Identity
 from mediator.didcomm.resolver import Resolver
 from mediator.didcomm.v2.routes import Route, find_route
-from mediator.outbound.http import Answer
+from mediator.net.http import Answer
 
 log = logging.getLogger("mediator.client")
 

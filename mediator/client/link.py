@@ -15,7 +15,7 @@ from mediator.didcomm.identity import Identity, Secrets
 from mediator.didcomm.resolver import Resolver
 from mediator.didcomm.v2.envelope import channel_to, seal, unpack
 from mediator.didcomm.v2.message import Message, new_message
-from mediator.outbound.http import Answer
+from mediator.net.http import Answer
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from mediator.client.errors import Refused, Unreachable
 from mediator.client.link import PROTOCOLS, Link
 from mediator.client.transport import MAX_REPLY_BYTES, REQUEST_TIMEOUT_SECONDS, Http, no_answer
 from mediator.didcomm.v2.message import Attachment
-from mediator.outbound.backoff import retry_after
-from mediator.outbound.http import cause_of
+from mediator.net.backoff import retry_after
+from mediator.net.http import cause_of
 
 DELIVERY = PROTOCOLS + PICKUP + "delivery"
 MAX_WAITING_PUSHES = 64

@@ -25,7 +25,7 @@ from mediator.didcomm.v2.envelope import anoncrypt, channel_to, seal
 from mediator.didcomm.v2.message import Message, encode_message
 from mediator.didcomm.v2.rotation import make_from_prior
 from mediator.didcomm.v2.routes import Route, find_route, wrap
-from mediator.outbound.http import Answer
+from mediator.net.http import Answer
 
 RECEIPT_HEADER = "Mediator-Receipt"
 _OWN_HEADERS = {"from", "to", "type", "typ", "body"}

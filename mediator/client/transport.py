@@ -16,8 +16,8 @@ from bridge.link.options import NatsOptions
 from bridge.link.requests import OverMaxPayload, Requester
 from mediator.client.errors import NoRoute, TooLarge, Unreachable, WalletError
 from mediator.didcomm.v2.message import ENCRYPTED_TYPE
-from mediator.outbound.backoff import Backoff
-from mediator.outbound.http import Answer, Cause, NoAnswer, request
+from mediator.net.backoff import Backoff
+from mediator.net.http import Answer, Cause, NoAnswer, request
 
 T = TypeVar("T")
 

@@ -29,8 +29,8 @@ from mediator.didcomm.identity import Identity
 from mediator.didcomm.resolver import Resolver
 from mediator.didcomm.v2.message import new_message
 from mediator.didcomm.web import WebFetcher
-from mediator.outbound.addresses import is_public
-from mediator.outbound.http import open_session
+from mediator.net.addresses import is_public
+from mediator.net.http import open_session
 
 BASIC_MESSAGE = PROTOCOLS + "basicmessage/2.0/message"
 

@@ -16,8 +16,8 @@ from mediator.commands.demo_story import simulate, tell_story
 from mediator.config.settings import Settings, load_settings
 from mediator.config.types import HostPort
 from mediator.didcomm.limits import MAX_DID_LENGTH
+from mediator.net.http import NoAnswer, open_session, request
 from mediator.operator.token import operator_token
-from mediator.outbound.http import NoAnswer, open_session, request
 from mediator.runtime.app import Running, mediator
 from mediator.runtime.node import Stop
 from mediator.telemetry.logs import configure_logging

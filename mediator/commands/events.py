@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from bridge.books.questions import PAGE_MAX, EventPage, Logged, Timeline
 from bridge.errors import SetupError
-from bridge.events.bookkeeper.questions import PAGE_MAX, EventPage, Logged, Timeline
-from bridge.events.log import Kind, Reason
+from bridge.log.events import Kind, Reason
 from mediator.commands.formats import local_time, printable
 from mediator.commands.mailbox import mailbox_id
 from mediator.commands.remote import NotNow, Remote, print_json

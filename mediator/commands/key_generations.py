@@ -14,9 +14,9 @@ import uvloop
 from bridge.errors import SetupError
 from bridge.link.starting import connected
 from bridge.link.timekeeping import set_clock
-from bridge.setup.generations import Holders, LastUse, activate, retire
 from bridge.setup.manifest import Manifest, check_keys
-from bridge.setup.resealing import SWITCH_SECONDS, Dependants, dependants, reseal
+from bridge.setup.rotation.generations import Holders, LastUse, activate, retire
+from bridge.setup.rotation.resealing import SWITCH_SECONDS, Dependants, dependants, reseal
 from bridge.store import Store
 from mediator.commands.asking import Yes, confirm
 from mediator.commands.formats import local_time, print_table

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 from msgspec import UNSET
 
+from bridge.books import questions as q
 from bridge.errors import SetupError
-from bridge.events.bookkeeper import questions as q
 from mediator.commands.asking import Yes, confirm
 from mediator.commands.formats import local_time, print_facts, print_table, printable
 from mediator.commands.remote import AsJson, Remote, as_typed, print_json, report

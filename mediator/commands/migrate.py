@@ -8,11 +8,11 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from bridge.errors import SetupError
 from bridge.link.options import without_credentials
 from bridge.link.starting import connected, patiently
-from bridge.setup.embedded import EmbeddedServer, InUse
+from bridge.setup.copying.restoring import folder_bytes
+from bridge.setup.copying.streams import Source, check_target, copy_store, list_streams
+from bridge.setup.embedded.server import EmbeddedServer, InUse
 from bridge.setup.manifest import check_keys
-from bridge.setup.moving import Source, check_target, copy_store, list_streams
 from bridge.setup.provisioning import CLUSTER_REPLICAS
-from bridge.setup.restoring import folder_bytes
 from bridge.setup.server_checks import check_payload, check_version, in_cluster
 from mediator.commands.asking import Yes, confirm
 from mediator.config.settings import Settings, load_settings

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from bridge.books.questions import PAGE_MAX
 from bridge.errors import SetupError
-from bridge.events.bookkeeper.questions import PAGE_MAX
 from mediator.commands.formats import local_time, print_table
 from mediator.commands.remote import AsJson, Remote, print_json, report
 from mediator.operator.shapes import Replaying, ReplayingAll, Webhooks

@@ -17,9 +17,9 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from bridge.errors import SetupError
-from bridge.events.log import KINDS
 from bridge.limits import Limits
 from bridge.link.options import NatsOptions
+from bridge.log.events import KINDS
 from bridge.names import SHARDS
 from mediator.config.types import (
     Count,

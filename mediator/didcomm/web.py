@@ -16,8 +16,8 @@ from mediator.didcomm.document import Document
 from mediator.didcomm.encoding import parse
 from mediator.didcomm.errors import BAD_DID, EnvelopeError, ResolutionBusy
 from mediator.didcomm.limits import WEB_MAX_DOCUMENT_BYTES, WEB_MAX_REDIRECTS, WEB_TIMEOUT_SECONDS
-from mediator.outbound.addresses import Guard, is_public
-from mediator.outbound.http import Answer, Cause, NoAnswer, open_session, request
+from mediator.net.addresses import Guard, is_public
+from mediator.net.http import Answer, Cause, NoAnswer, open_session, request
 
 DID_WEB = "did:web:"
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from mediator.outbound.http import open_session, request
+from mediator.net.http import open_session, request
 
 _SECONDS = 5
 

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
+from bridge.books.checkpoint import read_losses
 from bridge.errors import Denied, Fault
-from bridge.events.bookkeeper.checkpoint import read_losses
 from bridge.link.clock import SKEW_SECONDS
 from bridge.link.connection import Link
 from bridge.link.timekeeping import set_clock

@@ -15,7 +15,7 @@ from mediator.doctor.documents import get_json
 from mediator.doctor.findings import Finding, Status, refusal
 from mediator.keys.identities import Identities
 from mediator.keys.key_file import Keys, load_keys
-from mediator.outbound.http import Cause, NoAnswer
+from mediator.net.http import Cause, NoAnswer
 
 
 def key_file(settings: Settings, manifest: Manifest | None) -> tuple[list[Finding], Keys | None]:

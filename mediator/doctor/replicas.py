@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from bridge.events.bookkeeper.replica_health import unwell_replicas
+from bridge.books.replica_health import unwell_replicas
 from bridge.link.connection import Link
 from bridge.link.starting import patiently
 from mediator.doctor.findings import Finding

@@ -13,7 +13,7 @@ from mediator.config.settings import Settings
 from mediator.config.sizes import size
 from mediator.doctor.documents import get_json
 from mediator.doctor.findings import Finding, refusal
-from mediator.outbound.http import NoAnswer
+from mediator.net.http import NoAnswer
 from mediator.runtime.store_setup import payload_for_replies
 
 _GRANT = "Give the user what `mediator provision --permissions` prints."

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from bridge.events.bookkeeper.questions import Question
+from bridge.books.questions import Question
 from bridge.store import Store
 from mediator.operator import inputs
 from mediator.operator.access import Access

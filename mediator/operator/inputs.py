@@ -11,7 +11,7 @@ from msgspec import inspect
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from bridge.events.bookkeeper.question_service import NoBooks
+from bridge.books.question_service import NoBooks
 
 # Room for the longest DID, percent-encoded.
 BODY_MAX_BYTES = 32 * 1024

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from bridge.events.bookkeeper.questions import (
+from bridge.books.questions import (
     PAGE_MAX,
     Bookmark,
     Limit,
@@ -18,8 +18,8 @@ from bridge.events.bookkeeper.questions import (
     Position,
     Question,
 )
-from bridge.events.webhook_queue import Attempt
 from bridge.limits import MOST_MAILBOX_MESSAGES
+from bridge.webhooks.queue import Attempt
 
 API = "/api/v1"
 # On each answer: the store's time, in seconds since the epoch.

@@ -17,8 +17,8 @@ from cachetools import TTLCache
 from yarl import URL
 
 from bridge.concurrency import OnceAMinute
-from mediator.outbound.addresses import Guard
-from mediator.outbound.http import Answer, Cause, NoAnswer, cause_of_dns, open_session, request
+from mediator.net.addresses import Guard
+from mediator.net.http import Answer, Cause, NoAnswer, cause_of_dns, open_session, request
 
 log = logging.getLogger(__name__)
 

@@ -16,21 +16,21 @@ import msgspec
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import part_key
 from bridge.concurrency import OnceAMinute, background
-from bridge.events.last_attempts import FailedPost, failed_posts
-from bridge.events.log import Data
 from bridge.link.broadcast import Broadcast, Words
 from bridge.link.duty import Duty
 from bridge.link.streams import Stored
+from bridge.log.events import Data
+from bridge.log.last_attempts import FailedPost, failed_posts
+from bridge.log.record import Entry, Mail
 from bridge.mail.arrivals import Arrivals, last_sequences
-from bridge.mail.record import Entry, Mail
 from bridge.store import Store
 from mediator.didcomm.v1.keys import Verkey
 from mediator.didcomm.v1.message import wrap_in_forwards
+from mediator.net.backoff import Backoff
+from mediator.net.http import Answer, Cause, NoAnswer
 from mediator.outbound.agenda import Agenda
 from mediator.outbound.agents import Agents, content_type_of, outcome_of, spare_connections
-from mediator.outbound.backoff import Backoff
 from mediator.outbound.carrying_on import Progress
-from mediator.outbound.http import Answer, Cause, NoAnswer
 from mediator.outbound.large_posts import LARGE_BYTES, LargePosts
 from mediator.outbound.pacing import Pacing, Standing
 from mediator.outbound.parts import ENDPOINT, Endpoint

@@ -17,9 +17,9 @@ import msgspec
 
 from bridge.errors import SetupError
 from mediator.config.settings import Settings
+from mediator.net.backoff import Backoff
+from mediator.net.http import Answer, NoAnswer, open_session, request
 from mediator.outbound.agents import endpoint_among
-from mediator.outbound.backoff import Backoff
-from mediator.outbound.http import Answer, NoAnswer, open_session, request
 
 ANSWER_SECONDS = 10
 _SCOPE = "https://www.googleapis.com/auth/firebase.messaging"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from cachetools import LRUCache
 
-from mediator.outbound.addresses import plain_address
+from mediator.net.addresses import plain_address
 
 _REMEMBERED = 100_000
 _BURST_SECONDS = 1.0

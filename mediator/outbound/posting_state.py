@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bridge.events.last_attempts import FailedPost
 from bridge.link.clock import Clock
-from bridge.mail.record import Entry
+from bridge.log.last_attempts import FailedPost
+from bridge.log.record import Entry
 from mediator.outbound.posting_order import PostingOrder
 
 # The least pause before a try that comes early: because the agent was heard from, or for a weaker reason.

@@ -14,17 +14,17 @@ from msgspec.structs import replace
 
 from bridge.concurrency import OnceAMinute, background, each
 from bridge.errors import Unreadable
-from bridge.events.last_attempts import PushAttempt, push_attempts
-from bridge.events.log import Data
 from bridge.link.broadcast import Broadcast, Words
 from bridge.link.duty import Duty
+from bridge.log.events import Data
+from bridge.log.last_attempts import PushAttempt, push_attempts
+from bridge.log.record import Entry
 from bridge.mail.arrivals import Arrivals, last_sequences
 from bridge.mail.presence import Presence
-from bridge.mail.record import Entry
 from bridge.names import SHARDS, shard_of
 from bridge.store import Store
+from mediator.net.backoff import Backoff
 from mediator.outbound.agenda import Agenda
-from mediator.outbound.backoff import Backoff
 from mediator.outbound.carrying_on import Progress
 from mediator.outbound.fcm import Fcm, Result
 from mediator.outbound.parts import DEVICE, Device

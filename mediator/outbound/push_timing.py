@@ -3,8 +3,8 @@
 from cachetools import TTLCache
 
 from bridge import timing
-from bridge.events.last_attempts import PushAttempt
-from mediator.outbound.backoff import Backoff
+from bridge.log.last_attempts import PushAttempt
+from mediator.net.backoff import Backoff
 
 # Mail that comes this soon after a push shares it, unless the wallet has collected in between.
 BURST_SECONDS = 5.0

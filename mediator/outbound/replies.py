@@ -12,9 +12,9 @@ import anyio
 from yarl import URL
 
 from bridge.concurrency import OnceAMinute
+from mediator.net.backoff import Backoff
+from mediator.net.http import Answer, Cause, NoAnswer
 from mediator.outbound.agents import Agents, outcome_of, spare_connections
-from mediator.outbound.backoff import Backoff
-from mediator.outbound.http import Answer, Cause, NoAnswer
 from mediator.outbound.pacing import Pacing
 
 log = logging.getLogger(__name__)

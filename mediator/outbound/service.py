@@ -12,12 +12,12 @@ from bridge.link.broadcast import GatheringBroadcast
 from bridge.link.duty import Duty
 from bridge.store import Store
 from mediator.config.settings import Settings
+from mediator.net.addresses import public_or_in
+from mediator.net.http import open_session
 from mediator.outbound import fcm
-from mediator.outbound.addresses import public_or_in
 from mediator.outbound.agents import Agents, open_agents
 from mediator.outbound.carrying_on import Progress, stand_by
 from mediator.outbound.endpoints import Courier
-from mediator.outbound.http import open_session
 from mediator.outbound.pacing import Pacing
 from mediator.outbound.parts import DEVICE, ENDPOINT
 from mediator.outbound.push import Pusher

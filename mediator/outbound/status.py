@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bridge.events.last_attempts import FailedPost, PushAttempt, failed_posts, push_attempts
+from bridge.log.last_attempts import FailedPost, PushAttempt, failed_posts, push_attempts
 from bridge.store import Store
 from mediator.outbound.parts import DEVICE, ENDPOINT, Device
 

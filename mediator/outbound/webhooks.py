@@ -12,15 +12,15 @@ from standardwebhooks.webhooks import Webhook
 
 from bridge.concurrency import OnceAMinute, background
 from bridge.errors import Unavailable, Unreadable
-from bridge.events.job_queue import Job
-from bridge.events.webhook_queue import CLAIM_SECONDS, Attempt, Outcome, WebhookQueue, summary_of
-from bridge.events.webhook_relay import Relay
 from bridge.records import StoreKeys
 from bridge.store import Store
+from bridge.webhooks.jobs import Job
+from bridge.webhooks.queue import CLAIM_SECONDS, Attempt, Outcome, WebhookQueue, summary_of
+from bridge.webhooks.relay import Relay
 from mediator.config.settings import Settings
-from mediator.outbound.backoff import Backoff
+from mediator.net.backoff import Backoff
+from mediator.net.http import Answer, NoAnswer, open_session, request
 from mediator.outbound.carrying_on import persist, work_through
-from mediator.outbound.http import Answer, NoAnswer, open_session, request
 
 log = logging.getLogger(__name__)
 

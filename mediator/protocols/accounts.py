@@ -12,7 +12,7 @@ from bridge.accounts.keylists import Replayed, Result, TooManyNames, Update
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import Taken, Withheld, part_key
 from bridge.accounts.seen import EarlyRequests, first_sight
-from bridge.events.journal import Refusal
+from bridge.log.journal import Refusal
 from bridge.store import Store
 from mediator.protocols import problems
 from mediator.protocols.mailbox import Mailbox

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from bridge.accounts.records import Recipient
 from bridge.concurrency import each
 from bridge.errors import StoreFull
-from bridge.events.log import Evidence
+from bridge.log.events import Evidence
+from bridge.log.record import Mail
 from bridge.mail.live import Feed
 from bridge.mail.pickup import DELIVERY_BYTES, deliverable
-from bridge.mail.record import Mail
 from bridge.store import Store
 from mediator.protocols.shares import Share
 from mediator.telemetry.instruments import Instruments

@@ -8,7 +8,7 @@ from functools import partial
 
 from bridge.concurrency import background
 from bridge.errors import SetupError
-from bridge.setup.resealing import keep_resealed
+from bridge.setup.rotation.resealing import keep_resealed
 from bridge.store import Store
 from mediator.config.settings import Settings
 from mediator.config.types import HostPort

@@ -15,8 +15,8 @@ from bridge import timing
 from bridge.concurrency import OnceAMinute
 from bridge.errors import SetupError
 from bridge.link.connection import Link
-from bridge.setup.generations import Holders, activate
 from bridge.setup.manifest import Manifest, latest_manifest, match_keys
+from bridge.setup.rotation.generations import Holders, activate
 from mediator.keys.key_file import Keys, load_keys
 
 log = logging.getLogger(__name__)

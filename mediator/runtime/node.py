@@ -16,7 +16,7 @@ import anyio
 from bridge.concurrency import background
 from bridge.errors import SetupError
 from bridge.link.starting import connected, patiently
-from bridge.setup.generations import LastUse
+from bridge.setup.rotation.generations import LastUse
 from bridge.store import Store
 from mediator.config.settings import DAY, Settings
 from mediator.didcomm.resolver import Resolver
@@ -27,8 +27,8 @@ from mediator.protocols.accounts import Accounts
 from mediator.protocols.dispatch import Dispatcher
 from mediator.protocols.rates import Rates
 from mediator.protocols.request import Services
-from mediator.protocols.v1.generation import V1
-from mediator.protocols.v2.generation import V2
+from mediator.protocols.v1.opener import V1
+from mediator.protocols.v2.opener import V2
 from mediator.runtime.key_watch import KeyWatch
 from mediator.runtime.known_store import displaced_store, note_store_once_used
 from mediator.runtime.store_setup import keys_for, open_store

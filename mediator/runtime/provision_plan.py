@@ -8,8 +8,8 @@ from bridge.errors import SetupError
 from bridge.link.connection import Link
 from bridge.link.starting import patiently
 from bridge.link.timekeeping import accept_time, set_clock
+from bridge.setup.formats import refuse_beside_old_nodes
 from bridge.setup.manifest import check_keys
-from bridge.setup.migrations import refuse_beside_old_nodes
 from bridge.setup.provisioning import lost_streams, tightenings
 from bridge.setup.server_checks import check_payload, check_version
 from bridge.setup.tightening import Excess, check_registry_fits, excess, intake_closed, purge_excess

@@ -6,9 +6,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from bridge.errors import SetupError
 from bridge.link.connection import Link
 from bridge.link.starting import patiently
-from bridge.setup.embedded import EmbeddedServer, InUse
+from bridge.setup.embedded.server import EmbeddedServer, InUse
+from bridge.setup.formats import migrate
 from bridge.setup.manifest import read_manifest
-from bridge.setup.migrations import migrate
 from bridge.setup.provisioning import provision
 from bridge.store import Store
 from mediator.config.settings import MIB, Settings

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from bridge.link.clock import Clock
-from bridge.mail.record import Entry
+from bridge.log.record import Entry
 from mediator.telemetry.counts import Counts
 
 if TYPE_CHECKING:

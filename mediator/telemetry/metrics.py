@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from bridge.events.log import KINDS
+from bridge.log.events import KINDS
 from bridge.store import Store
 from mediator.telemetry.attributes import Attributes, allowed
 from mediator.telemetry.counts import Counts

@@ -7,7 +7,7 @@ from random import random
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode, Tracer, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from bridge.mail.record import Entry
+from bridge.log.record import Entry
 from bridge.names import Names
 from mediator.telemetry.attributes import Attributes, allowed, size_bucket
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import anyio
 
+from bridge.books.figures import Figures
+from bridge.books.replica_health import Unwell
 from bridge.concurrency import each
-from bridge.events.bookkeeper.figures import Figures
-from bridge.events.bookkeeper.replica_health import Unwell
-from bridge.events.webhook_queue import Backlog, WebhookQueue
 from bridge.link.streams import call
 from bridge.names import SHARDS
 from bridge.store import Store
+from bridge.webhooks.queue import Backlog, WebhookQueue
 
 _REFUSING_STREAMS = (*(f"MAIL_{shard}" for shard in range(SHARDS)), "REGISTRY", "WEBHOOKS")
 

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import anyio
 import pytest
-from books_tools import collect, failures, ids_in, keeping, send
-from joining.nats_site import all_events, until
 
 from bridge.errors import StoreError
+from support.books_tools import collect, failures, ids_in, keeping, send
 from support.nats_server import start_cluster, url_of
+from support.site import all_events, until
 
 DIDS = [f"did:example:{number}" for number in range(6)]
 

@@ -3,10 +3,10 @@
 import time
 
 import pytest
-from books_tools import BOB, failures, keeping
-from joining.nats_site import fill, held, until
 
 from bridge.accounts.keylists import Keylist
+from support.books_tools import BOB, failures, keeping
+from support.site import fill, held, until
 from support.stepped_server import needs_stepped_server, stepped_server
 
 pytestmark = pytest.mark.anyio

@@ -5,14 +5,11 @@ from functools import partial
 
 import pytest
 from anyio.to_thread import run_sync
-from books_tools import BOB, audited, failures, keeping, send
 from faults import disks, replicas
-from joining.nats_site import fill, until
-from mail.mail_tools import pushed
 
+from bridge.books.checkpoint import books_duty, read_losses
 from bridge.concurrency import background, each
 from bridge.errors import StoreError, Unavailable
-from bridge.events.bookkeeper.checkpoint import books_duty, read_losses
 from bridge.link.copies import ShortReplica
 from bridge.link.starting import patiently
 from bridge.names import Names
@@ -20,7 +17,10 @@ from bridge.setup.permissions import for_node
 from mediator.doctor.examination import examine
 from mediator.telemetry.metrics import OF_STORE
 from mediator.telemetry.survey import Survey
+from support.books_tools import BOB, audited, failures, keeping, send
+from support.mail_tools import pushed
 from support.nats_server import cluster, url_of
+from support.site import fill, until
 
 pytestmark = pytest.mark.cluster
 

@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-from books_tools import BOB, EVE, audited, collect, failures, send
-from joining.nats_site import all_events, until
-
 from bridge import records
-from bridge.events.journal import Note
-from bridge.events.log import Data
+from bridge.log.events import Data
+from bridge.log.journal import Note
+from support.books_tools import BOB, EVE, audited, collect, failures, send
+from support.site import all_events, until
 
 SMALL = {"events_max_bytes": "1MiB"}
 

@@ -8,16 +8,16 @@ from contextlib import closing
 
 import anyio
 import pytest
-from books_tools import BOB, EVE, audited, collect, failures, ids_in, keeping, send
-from joining.nats_site import all_events, change_stream, until
 from test_full_log import SMALL, flood
 from test_lost_mail import assert_lost, flip, mail_block, truncate
 
-from bridge.events.bookkeeper import questions as q
-from bridge.events.bookkeeper.mirror import Mirror
-from bridge.events.bookkeeper.question_service import NoBooks
+from bridge.books import questions as q
+from bridge.books.mirror import Mirror
+from bridge.books.question_service import NoBooks
 from bridge.link.streams import call
-from bridge.mail.record import sequence_of
+from bridge.log.record import sequence_of
+from support.books_tools import BOB, EVE, audited, collect, failures, ids_in, keeping, send
+from support.site import all_events, change_stream, until
 
 
 @pytest.fixture
@@ -214,8 +214,8 @@ async def test_a_long_rebuild_shows_its_progress_and_loses_no_outcome(site, monk
         return await original(self, shard, end)
 
     monkeypatch.setattr(Mirror, "_read_mail", held_up)
-    monkeypatch.setattr("bridge.events.bookkeeper.election._HEAD_START_SECONDS", 0)
-    monkeypatch.setattr("bridge.events.bookkeeper.election._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("bridge.books.election._HEAD_START_SECONDS", 0)
+    monkeypatch.setattr("bridge.books.election._PROGRESS_SECONDS", 0)
     caplog.set_level(logging.INFO)
     async with keeping(site, url) as store:
         journal = store.journal.stream

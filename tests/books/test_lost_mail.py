@@ -6,17 +6,17 @@ import signal
 
 import anyio
 import pytest
-from books_tools import BOB, EVE, audited, collect, failures, ids_in, reconnected, send
-from joining.nats_site import all_events, fill, until
 
 from bridge.accounts.keylists import Update
-from bridge.events.bookkeeper import registry_sweep
-from bridge.events.bookkeeper.checkpoint import read_losses
-from bridge.events.bookkeeper.index import Index
+from bridge.books import registry_sweep
+from bridge.books.checkpoint import read_losses
+from bridge.books.index import Index
 from bridge.link.streams import Stream, call
 from bridge.names import shard_of
 from support.agent import Agent, letter
+from support.books_tools import BOB, EVE, audited, collect, failures, ids_in, reconnected, send
 from support.jetstream import events
+from support.site import all_events, fill, until
 from support.waiting import eventually
 
 
@@ -293,5 +293,5 @@ def test_the_wallet_and_the_operator_hear_of_a_loss(start_mediator):
     node.start()
     status = eventually(lambda: "lost_count" in (status := bob.status()) and status)
     assert 0 < status["lost_count"] == 100 - status["message_count"]
-    assert f" error bridge.events.bookkeeper.audit: mediator_MAIL_{accepted[0]['id'][0]} has lost" in node.log
+    assert f" error bridge.books.audit: mediator_MAIL_{accepted[0]['id'][0]} has lost" in node.log
     assert len(bob.drain()) == status["message_count"]

@@ -1,13 +1,13 @@
 import time
 
-from bridge.events.bookkeeper.accounting import Accounting
-from bridge.events.bookkeeper.checkpoint import Checkpoint
-from bridge.events.bookkeeper.index import Index
-from bridge.events.bookkeeper.missing import unsettled_in_log
-from bridge.events.log import Data, EventLog
+from bridge.books.accounting import Accounting
+from bridge.books.checkpoint import Checkpoint
+from bridge.books.index import Index
+from bridge.books.missing import unsettled_in_log
 from bridge.link.connection import Link
 from bridge.link.options import NatsOptions
-from bridge.mail.record import Entry
+from bridge.log.events import Data, EventLog
+from bridge.log.record import Entry
 
 MAILBOX = "00" * 8
 # Two messages under the same sequence of shard 0.

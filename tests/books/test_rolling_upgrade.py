@@ -5,14 +5,14 @@ import time
 
 import msgpack
 import pytest
-from books_tools import BOB, audited, collect, failures, send
-from joining.nats_site import Site, all_events, logged, until
 
 from bridge import records
-from bridge.events.bookkeeper.checkpoint import Checkpoint
+from bridge.books.checkpoint import Checkpoint
 from bridge.link.streams import Stream
-from bridge.mail.record import HEADER, RETRY_HEADER
+from bridge.log.record import HEADER, RETRY_HEADER
 from support.agent import Agent, labels
+from support.books_tools import BOB, audited, collect, failures, send
+from support.site import Site, all_events, logged, until
 from support.waiting import eventually
 
 CHECKPOINT = "mediator.state.books"

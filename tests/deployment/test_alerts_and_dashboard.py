@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from programs import needs
 
 from mediator.telemetry.attributes import ALLOWED
 from mediator.telemetry.counts import POST_OUTCOMES, PUSH_OUTCOMES, REFUSALS
+from support.programs import needs
 
 ROOT = Path(__file__).parents[2]
 TELEMETRY = ROOT / "compose" / "telemetry"

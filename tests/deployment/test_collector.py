@@ -7,10 +7,10 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from observability.receivers import Collector, attributes_of
-from programs import ROOT, listening, needs, request
 
 from support.agent import Agent
+from support.programs import ROOT, listening, needs, request
+from support.receivers import Collector, attributes_of
 from support.waiting import eventually, free_port
 
 SHIPPED = f"--config={ROOT / 'otel-config.yaml'}"

@@ -11,7 +11,7 @@ from pathlib import Path
 import nats.errors
 import pytest
 
-from bridge.setup.embedded import find_server, stop_with_parent
+from bridge.setup.embedded.server import find_server, stop_with_parent
 from support.agent import Agent
 from support.jetstream import api
 from support.waiting import free_port

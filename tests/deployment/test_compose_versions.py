@@ -6,7 +6,8 @@ import shutil
 import subprocess
 
 import pytest
-from programs import ROOT, needs
+
+from support.programs import ROOT, needs
 
 VERSIONS = ("compose-oldest", "compose-2.32.4", "compose-newest")
 NATS_SERVERS = {"nats-1", "nats-2", "nats-3"}

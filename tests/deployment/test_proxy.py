@@ -3,9 +3,8 @@
 import os
 from types import SimpleNamespace
 
-from programs import ROOT, listening, needs, request
-
 from support.agent import Agent
+from support.programs import ROOT, listening, needs, request
 from support.waiting import eventually, free_port
 
 ORIGIN = "https://wallet.example"

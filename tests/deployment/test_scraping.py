@@ -7,10 +7,10 @@ from urllib.parse import quote, urlsplit
 
 import psutil
 import pytest
-from programs import ROOT, listening, needs, request
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.agent import Agent
+from support.programs import ROOT, listening, needs, request
 from support.waiting import eventually, free_port
 
 TOKEN = "a-token-for-this-test-only-0123456789"

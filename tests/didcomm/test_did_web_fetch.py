@@ -18,7 +18,7 @@ from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.didcomm.keys import PrivateKey
 from mediator.didcomm.resolver import Resolver
 from mediator.didcomm.web import WebFetcher, document_url
-from mediator.outbound.addresses import is_public
+from mediator.net.addresses import is_public
 
 # 127.0.0.1 plays a public address in most tests, and its IPv4-mapped spelling a private one.
 ADDRESSES = {"wallet.test": "127.0.0.1", "misnamed.test": "127.0.0.1", "inside.test": "::ffff:127.0.0.1"}

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from bridge.mail.record import sequence_of, shard_of_message
+from bridge.log.record import sequence_of, shard_of_message
 from support.jetstream import events, mail_streams
 from support.proxy import Proxy
 from support.waiting import eventually

@@ -3,11 +3,11 @@ from contextlib import suppress
 
 import pytest
 from faults import disks
-from joining.nats_site import until
-from mail_tools import drain, enrol, pushed, stuff
 
 from bridge.errors import StoreError
 from bridge.link.streams import Stream
+from support.mail_tools import drain, enrol, pushed, stuff
+from support.site import until
 
 LIMIT = {"mailbox_max_messages": 40}
 

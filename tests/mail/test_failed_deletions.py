@@ -1,10 +1,10 @@
 """An ack is confirmed only if its deletion has reached the disk."""
 
 import pytest
-from joining.nats_site import fill, held
 
 from bridge.errors import Rejected
 from bridge.link.starting import patiently
+from support.site import fill, held
 
 
 async def test_an_ack_is_refused_if_the_server_has_only_forgotten_the_message(site, server):

@@ -2,10 +2,10 @@ import time
 from contextlib import suppress
 
 from faults import disks
-from joining.nats_site import until
-from mail_tools import enrol, offer, pushed, stuff
 
 from bridge.errors import StoreError
+from support.mail_tools import enrol, offer, pushed, stuff
+from support.site import until
 
 
 async def test_a_feed_begun_under_a_clock_that_was_ahead_gets_a_reissued_sequence(site, server, monkeypatch):

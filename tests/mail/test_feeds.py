@@ -3,14 +3,14 @@ from typing import NamedTuple
 
 import anyio
 import pytest
-from joining.nats_site import all_events, logged, until
-from mail_tools import enrol, pushed
 
 from bridge import records
 from bridge.concurrency import background
 from bridge.mail.presence import Presence
 from bridge.mail.redelivery import ORDINARY_DELIVERIES
 from bridge.mail.wakeups import Wakeups
+from support.mail_tools import enrol, pushed
+from support.site import all_events, logged, until
 
 ENDINGS = {
     "blocked": lambda store, bob: store.registry.set_blocked(bob.mailbox, True),

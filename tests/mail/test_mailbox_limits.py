@@ -1,10 +1,10 @@
 import asyncio
 
 import pytest
-from mail_tools import drain, enrol, offer, stuff, under_name
 
 from bridge.errors import MailboxFull, StoreFull
 from bridge.link.streams import Stream
+from support.mail_tools import drain, enrol, offer, stuff, under_name
 
 KIB = 1024
 

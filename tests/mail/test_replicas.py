@@ -4,15 +4,14 @@ import re
 from functools import partial
 
 import pytest
-from joining.nats_site import account, until
-from mail_tools import enrol, offer
 
 from bridge.concurrency import each
 from bridge.link.consumers import Consumer
 from bridge.link.streams import call
-from bridge.mail import replicas
 from bridge.names import shard_of
+from support.mail_tools import enrol, offer
 from support.nats_server import start_cluster, url_of
+from support.site import account, until
 
 
 @pytest.mark.parametrize("settled", [False, True])

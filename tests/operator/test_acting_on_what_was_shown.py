@@ -7,10 +7,10 @@ import sys
 from urllib.parse import urlencode
 
 import pytest
-from operator_tools import send
 
 from support.agent import Agent
 from support.node import clean_environment
+from support.operator_tools import send
 from support.waiting import eventually
 
 

@@ -7,11 +7,11 @@ import sys
 import time
 
 import pytest
-from operator_tools import Operator
 from playwright.sync_api import expect
 
 from support.agent import MEDIATION, Agent
 from support.node import clean_environment
+from support.operator_tools import Operator
 from support.waiting import eventually
 
 pytest_plugins = ["support.browser"]

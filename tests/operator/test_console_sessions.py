@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, urlencode
 
 import pytest
-from operator_tools import send
 from starlette.requests import Request
 from starlette.responses import Response
 
 from bridge.accounts.operator_tokens import OperatorTokens
 from mediator.operator.access import Access
 from mediator.operator.sessions import SESSION_SECONDS, Sessions
+from support.operator_tools import send
 
 
 def test_a_stranger_sees_only_the_sign_in_page(operator):

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode
 
 import pytest
-from operator_tools import send
 
 from mediator.didcomm.dids import alias
 from support.agent import MEDIATION, Agent
+from support.operator_tools import send
 from support.v1_agent import V1Agent
 from support.waiting import eventually
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
-from operator_tools import Operator, send
 
 from mediator.operator.access import WRONG_TOKENS
 from mediator.operator.api import ENDPOINTS, routes
 from mediator.operator.inputs import BODY_MAX_BYTES
 from support.agent import MEDIATION, PICKUP, Agent
+from support.operator_tools import Operator, send
 from support.waiting import eventually
 
 NOBODY = "0" * 16

@@ -5,13 +5,13 @@ from contextlib import closing
 
 import pytest
 from faults.disks import FULL_DISK_ERRORS, Disk, blocks, needs_root
-from operator_tools import Operator, send
 
 from bridge.names import Names, shard_of
 from support.agent import Agent
 from support.fcm import Fcm, error
 from support.nats_server import NatsServer
 from support.node import Node
+from support.operator_tools import Operator, send
 from support.posted_agent import Endpoints
 from support.v1_agent import V1Agent
 from support.waiting import eventually

@@ -4,11 +4,11 @@ import json
 from urllib.parse import urlencode
 
 import pytest
-from operator_tools import WEBHOOK_SECRET, Operator, answering, send
 
 from bridge.accounts.operator_tokens import TOKENS_MAX, NamedToken, OperatorTokens, TooManyTokens
 from mediator.operator.api import ENDPOINTS
 from support.agent import MEDIATION, Agent
+from support.operator_tools import WEBHOOK_SECRET, Operator, answering, send
 from support.waiting import eventually
 
 NOBODY = "0" * 16

@@ -4,13 +4,13 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from operator_tools import send
 from websockets.exceptions import ConnectionClosed
 
 from bridge.accounts.records import AccountRecord
 from bridge.accounts.registry import Registry
 from mediator.client import Refused, Wallet
 from support.agent import MEDIATION, PICKUP
+from support.operator_tools import send
 from support.v1_agent import V1Agent
 
 NO_ACCOUNT = "e.p.req.not_enroll"

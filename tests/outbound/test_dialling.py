@@ -10,11 +10,11 @@ import anyio
 import pytest
 from aiohttp.abc import AbstractResolver
 
+from mediator.net.addresses import is_public, public_or_in
+from mediator.net.backoff import Backoff, retry_after
+from mediator.net.http import Cause, NoAnswer, open_session, request
 from mediator.outbound import replies
-from mediator.outbound.addresses import is_public, public_or_in
 from mediator.outbound.agents import content_type_of, endpoint_among, open_agents
-from mediator.outbound.backoff import Backoff, retry_after
-from mediator.outbound.http import Cause, NoAnswer, open_session, request
 from mediator.outbound.pacing import Pacing
 from mediator.outbound.replies import Replies
 from support.web_server import HANG

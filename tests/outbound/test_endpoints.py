@@ -9,9 +9,9 @@ from contextlib import closing
 import psutil
 import pytest
 
-from bridge.events.last_attempts import failed_posts
 from bridge.link.options import NatsOptions
 from bridge.link.starting import connected
+from bridge.log.last_attempts import failed_posts
 from mediator.didcomm.identity import Identity
 from mediator.didcomm.v2.rotation import make_from_prior
 from mediator.outbound.endpoints import STARTING_SECONDS

@@ -6,9 +6,9 @@ import pytest
 
 from bridge.errors import SetupError
 from mediator.config.settings import load_settings
+from mediator.net.backoff import Backoff
+from mediator.net.http import open_session
 from mediator.outbound import fcm as sending
-from mediator.outbound.backoff import Backoff
-from mediator.outbound.http import open_session
 from support.fcm import error, private_key
 
 

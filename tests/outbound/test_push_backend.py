@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from bridge.setup.embedded import stop_with_parent
+from bridge.setup.embedded.server import stop_with_parent
 from support.agent import Agent
 from support.waiting import eventually, free_port
 

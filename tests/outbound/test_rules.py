@@ -2,7 +2,7 @@
 
 import pytest
 
-from bridge.events.last_attempts import PushAttempt
+from bridge.log.last_attempts import PushAttempt
 from mediator.outbound.posting_order import REFUSALS_BEFORE_PASSING, PostingOrder
 from mediator.outbound.push_timing import Collectors, is_covered, pause_ends
 

@@ -5,14 +5,14 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
-from joining.nats_site import Site, fill, logged, until
 
 from bridge.concurrency import background
-from bridge.events.last_attempts import FailedPost, PushAttempt, failed_posts, push_attempts
+from bridge.log.last_attempts import FailedPost, PushAttempt, failed_posts, push_attempts
 from mediator.outbound.parts import DEVICE, ENDPOINT, Device, Endpoint
 from mediator.outbound.service import outbound
 from mediator.telemetry.instruments import Instruments
 from support.fcm import error
+from support.site import Site, fill, logged, until
 
 pytestmark = pytest.mark.anyio
 BOB, DAY = "did:example:bob", 86_400

@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 
-from bridge.setup.embedded import find_server, stop_with_parent
+from bridge.setup.embedded.server import find_server, stop_with_parent
 from support.waiting import eventually, free_port
 
 

@@ -11,7 +11,7 @@ from contextlib import closing
 
 import psutil
 
-from bridge.setup.embedded import EmbeddedServer, stop_with_parent
+from bridge.setup.embedded.server import EmbeddedServer, stop_with_parent
 from mediator.config.settings import Settings
 from support.waiting import eventually, free_port
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from bridge.events.bookkeeper.questions import Overview, Step
+from bridge.books.questions import Overview, Step
 
 
 @dataclass(frozen=True, slots=True)

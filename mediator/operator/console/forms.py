@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
 
-from bridge.events.bookkeeper import questions as q
+from bridge.books import questions as q
 from mediator.operator import shapes, typed
 from mediator.operator.console.pages import Given, Page, link
 from mediator.operator.inputs import converted, picked

@@ -15,9 +15,9 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from bridge.books.questions import SHORT_ID_DIGITS
 from bridge.concurrency import Locks
 from bridge.errors import StoreError
-from bridge.events.bookkeeper.questions import SHORT_ID_DIGITS
 from bridge.store import Store
 from mediator.config.sizes import size
 from mediator.operator import inputs

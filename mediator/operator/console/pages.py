@@ -5,8 +5,8 @@ from urllib.parse import urlencode
 
 from starlette.exceptions import HTTPException
 
-from bridge.events.bookkeeper import questions as q
-from bridge.events.bookkeeper.series import WINDOWS
+from bridge.books import questions as q
+from bridge.books.series import WINDOWS
 from mediator.operator import shapes, typed
 from mediator.operator.console import charts
 from mediator.operator.inputs import picked

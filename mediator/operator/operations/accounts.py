@@ -6,9 +6,9 @@ import msgspec
 from starlette.exceptions import HTTPException
 
 from bridge.accounts.records import Account
-from bridge.events.bookkeeper import questions as q
-from bridge.events.bookkeeper.series import moment
-from bridge.mail.record import Entry, issued_for, sequence_of
+from bridge.books import questions as q
+from bridge.books.series import moment
+from bridge.log.record import Entry, issued_for, sequence_of
 from mediator.config.sizes import size
 from mediator.didcomm.dids import canonical
 from mediator.didcomm.errors import EnvelopeError

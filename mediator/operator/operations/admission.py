@@ -1,9 +1,9 @@
 """What wallets enrol with: invitations, and the generations of the mediator's keys."""
 
-from bridge.events.bookkeeper import questions as q
-from bridge.events.bookkeeper.series import moment
-from bridge.setup.generations import LastUse
+from bridge.books import questions as q
+from bridge.books.series import moment
 from bridge.setup.manifest import latest_manifest
+from bridge.setup.rotation.generations import LastUse
 from mediator.config.settings import DAY
 from mediator.operator import shapes
 from mediator.operator.invitation import make_invitation

@@ -10,9 +10,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import msgspec
 from starlette.exceptions import HTTPException
 
+from bridge.books.questions import Question
 from bridge.errors import StoreError
-from bridge.events.bookkeeper.questions import Question
-from bridge.events.log import Data
+from bridge.log.events import Data
 from bridge.store import Store
 from mediator.operator.access import Caller
 from mediator.operator.shapes import Action, Scope

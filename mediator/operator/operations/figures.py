@@ -2,8 +2,8 @@
 
 from msgspec.structs import asdict, replace
 
-from bridge.events.bookkeeper import questions as q
-from bridge.mail.receipts import message_named
+from bridge.books import questions as q
+from bridge.log.receipts import message_named
 from mediator.operator import shapes
 from mediator.operator.operations.call import Call, needs
 from mediator.operator.operations.names import count_contested

@@ -6,8 +6,8 @@ from starlette.exceptions import HTTPException
 
 from bridge.accounts.contests import Contest
 from bridge.accounts.records import Holding
+from bridge.books.series import moment
 from bridge.concurrency import each
-from bridge.events.bookkeeper.series import moment
 from mediator.operator import shapes
 from mediator.operator.operations.call import Call, needs
 

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from bridge.accounts.registry import HEARD_SECONDS, Account
+from bridge.books import questions as q
 from bridge.concurrency import each
-from bridge.events.bookkeeper import questions as q
 from mediator.config.settings import DAY
 from mediator.operator import shapes
 from mediator.operator.operations.accounts import remove_and_log, shown_mail

@@ -2,7 +2,7 @@
 
 from starlette.exceptions import HTTPException
 
-from bridge.events.webhook_queue import WebhookQueue
+from bridge.webhooks.queue import WebhookQueue
 from mediator.operator import shapes
 from mediator.operator.operations.call import Call, needs
 from mediator.outbound.webhooks import url_hash

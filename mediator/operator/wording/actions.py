@@ -1,6 +1,6 @@
 """What an action will do, and what it has done."""
 
-from bridge.events.bookkeeper.questions import COUNT_MAX, Mailbox
+from bridge.books.questions import COUNT_MAX, Mailbox
 from mediator.operator import shapes
 from mediator.operator.wording.advice import limits
 from mediator.operator.wording.units import counted

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from bridge.events.bookkeeper.questions import (
+from bridge.books.questions import (
     NEAR_LIMIT,
     UNACKNOWLEDGED_DELIVERIES,
     Filter,

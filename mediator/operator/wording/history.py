@@ -1,11 +1,11 @@
 """What events and webhook attempts are called."""
 
-from bridge.events.bookkeeper.questions import (
+from bridge.books.questions import (
     Overview,
     Total,
 )
-from bridge.events.log import Event
-from bridge.events.webhook_queue import Attempt
+from bridge.log.events import Event
+from bridge.webhooks.queue import Attempt
 from mediator.config.sizes import size
 from mediator.operator import shapes
 from mediator.operator.wording.units import age, counted, duration

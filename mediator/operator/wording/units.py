@@ -3,7 +3,7 @@
 from datetime import datetime
 from itertools import pairwise
 
-from bridge.events.bookkeeper.questions import (
+from bridge.books.questions import (
     COUNT_MAX,
     AgeGroup,
 )

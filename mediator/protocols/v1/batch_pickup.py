@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Raw, Struct
 
 from bridge.concurrency import Locks
-from bridge.mail.record import Mail
+from bridge.log.record import Mail
 from mediator.didcomm.encoding import new_id
 from mediator.didcomm.v1.message import PREFIX, Outgoing, write_time
 from mediator.protocols import problems

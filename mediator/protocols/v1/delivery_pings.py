@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 
 import msgspec
 
-from bridge.mail.record import Entry
+from bridge.log.record import Entry
 from mediator.didcomm.encoding import from_base64, to_base64url
 from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.v1.message import PREFIX, new_message

@@ -13,7 +13,7 @@ from typing import TypeVar
 import anyio
 
 from bridge import timing
-from bridge.mail.record import Entry
+from bridge.log.record import Entry
 from mediator.didcomm.v1.envelope import looks_encrypted, pack
 from mediator.protocols.accounts import Account
 from mediator.protocols.mailbox import LiveMail

@@ -8,7 +8,7 @@ import anyio
 from cachetools import TTLCache
 from msgspec import Meta, Raw, Struct
 
-from bridge.mail.record import Mail
+from bridge.log.record import Mail
 from mediator.didcomm.v1.message import PREFIX, Outgoing, new_message, write_time
 from mediator.protocols import problems
 from mediator.protocols.accounts import Account

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from bridge.mail.record import Mail
+from bridge.log.record import Mail
 from mediator.didcomm.dids import PEER_3, canonical
 from mediator.didcomm.v2.message import Attachment, Message, new_message
 from mediator.protocols import problems, quirks

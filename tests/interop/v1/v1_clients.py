@@ -14,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 from interop.interop_wallets import Wallet, kept_drivers
 
-from bridge.setup.embedded import stop_with_parent
+from bridge.setup.embedded.server import stop_with_parent
 from support.waiting import eventually, free_port
 
 HERE = Path(__file__).parent

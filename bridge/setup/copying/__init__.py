@@ -1,0 +1,1 @@
+"""Copying a store's streams to another NATS system."""

@@ -1,0 +1,1 @@
+"""The nats-server that a mediator runs for itself."""

@@ -1,0 +1,1 @@
+"""Bringing a new generation of keys into use, and sealing old records with it."""

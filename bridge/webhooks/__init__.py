@@ -1,0 +1,1 @@
+"""The durable queue of events that wait to be posted."""

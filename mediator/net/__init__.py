@@ -1,0 +1,1 @@
+"""Dialling out: the guarded HTTP client, addresses, and when to try again."""
