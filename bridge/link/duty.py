@@ -87,7 +87,7 @@ class Duty(Generic[P]):
 
     async def until_alone(self) -> None:
         """For work that nothing fences, such as dialling out. A node that was cut off may go on for a moment."""
-        await anyio.sleep(self._alone_from - time.monotonic())
+        await anyio.sleep(max(0, self._alone_from - time.monotonic()))
         await self.confirm()
 
     def check(self) -> None:

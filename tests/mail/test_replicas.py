@@ -8,6 +8,7 @@ import pytest
 from bridge.concurrency import each
 from bridge.link.consumers import Consumer
 from bridge.link.streams import call
+from bridge.mail import replicas
 from bridge.names import shard_of
 from support.mail_tools import enrol, offer
 from support.nats_server import start_cluster, url_of
