@@ -39,7 +39,7 @@ def test_prepared(mediator):
 @pytest.mark.long
 def test_an_error_line_fails_only_the_test_that_did_not_expect_it(tmp_path, pytestconfig):
     (tmp_path / "test_inner.py").write_text(TESTS)
-    (tmp_path / "conftest.py").write_text(Path(__file__).with_name("conftest.py").read_text())
+    (tmp_path / "conftest.py").write_text((Path(__file__).parents[1] / "conftest.py").read_text())
     options = ["-c", pytestconfig.inipath, "--confcutdir", tmp_path, "--basetemp", tmp_path / "inner"]
     command = [sys.executable, "-m", "pytest", *options, "-p", "no:cacheprovider", tmp_path / "test_inner.py"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
