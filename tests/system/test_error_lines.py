@@ -23,16 +23,16 @@ def garble(node, subject, complaint):
 
 @pytest.mark.logs_errors("another error")
 def test_surprised(mediator):
-    garble(mediator, "mediator.under-way", "what mail is under way failed")
+    garble(mediator, "mediator.under-way", "under-way failed")
 
 
 def test_quiet(mediator):
     assert mediator.is_ready()
 
 
-@pytest.mark.logs_errors("live sockets failed")
+@pytest.mark.logs_errors("presence.report failed")
 def test_prepared(mediator):
-    garble(mediator, "mediator.presence.report", "live sockets failed")
+    garble(mediator, "mediator.presence.report", "presence.report failed")
 """
 
 
@@ -45,4 +45,4 @@ def test_an_error_line_fails_only_the_test_that_did_not_expect_it(tmp_path, pyte
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "3 passed, 1 error" in done.stdout, done.stdout
     assert "ERROR at teardown of test_surprised" in done.stdout
-    assert "error bridge.link.faults: hearing what mail is under way failed" in done.stdout
+    assert "error bridge.link.faults: reading a notice on mediator.under-way failed" in done.stdout
