@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Coroutine
+from functools import partial
 from time import monotonic, perf_counter
 from typing import Any, Protocol, cast
 
@@ -94,7 +95,7 @@ class Wire(asyncio.BufferedProtocol):
         self._unparsed = b""
         self._paused = False
         self._reading = True
-        self._awaits_turn = False
+        self._waiting = False
         self._broken = False
 
     # Called by the event loop.
@@ -139,13 +140,17 @@ class Wire(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._unparsed += _BUFFER[:nbytes]
+        if nbytes == len(_BUFFER) and not self._waiting:
+            # An upload lets the other connections go first. The event loop would read on, up to 32 times.
+            self._waiting = True
+            asyncio.get_running_loop().call_soon(partial(self._go_on, has_turn=False))
         self._parse()
 
     def _parse(self, *, has_turn: bool = False) -> None:
-        while self._unparsed and not (self._paused or self._awaits_turn or self.is_closing()):
+        while self._unparsed and not (self._paused or self._waiting or self.is_closing()):
             if self.share and self.share.must_wait and not has_turn:
-                self._awaits_turn = True
-                self.share.in_turn(self._take_turn)
+                self._waiting = True
+                self.share.in_turn(partial(self._go_on, has_turn=True))
                 break
             piece, self._unparsed = self._unparsed[:_PIECE_BYTES], self._unparsed[_PIECE_BYTES:]
             began, has_turn = perf_counter(), False
@@ -154,9 +159,9 @@ class Wire(asyncio.BufferedProtocol):
                 self.share.spend(began)
         self._set_reading()
 
-    def _take_turn(self) -> None:
-        self._awaits_turn = False
-        self._parse(has_turn=True)
+    def _go_on(self, *, has_turn: bool) -> None:
+        self._waiting = False
+        self._parse(has_turn=has_turn)
 
     def _set_reading(self) -> None:
         wanted = not (self._paused or self._unparsed)
