@@ -10,6 +10,7 @@ from functools import partial
 
 import anyio
 
+from bridge import timing
 from bridge.concurrency import background
 from bridge.store import Store
 from mediator.edge.clients import Budget, Places, Proxies
@@ -22,7 +23,6 @@ from mediator.protocols.dispatch import Dispatcher
 
 log = logging.getLogger(__name__)
 
-STOP_GRACE_SECONDS = 15
 BACKLOG = 4096
 _CONNECTIONS_PER_REQUEST = 4
 _OTHER_FILES = 128
@@ -70,7 +70,7 @@ async def edge(
         with closing(server):
             yield
             await over_nats.stop()
-        await wires.finish(STOP_GRACE_SECONDS)
+        await wires.finish(timing.STOP_GRACE_SECONDS)
         # Requests that came over NATS have no wire.
         while dispatcher.in_flight:  # noqa: ASYNC110
             await anyio.sleep(0.05)

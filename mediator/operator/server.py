@@ -12,11 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from bridge import timing
 from bridge.accounts.operator_tokens import OperatorTokens
 from bridge.concurrency import background
 from bridge.errors import StoreError
 from bridge.store import Store
-from mediator.edge.server import STOP_GRACE_SECONDS
 from mediator.operator import api, inputs
 from mediator.operator.access import Access
 from mediator.operator.console.frame import Console
@@ -83,7 +83,7 @@ async def operator_port(
         headers=list(_HEADERS.items()),
         proxy_headers=bool(proxies),
         forwarded_allow_ips=list(proxies),
-        timeout_graceful_shutdown=STOP_GRACE_SECONDS,
+        timeout_graceful_shutdown=timing.STOP_GRACE_SECONDS,
     )
     server, finished = uvicorn.Server(config), anyio.Event()
 

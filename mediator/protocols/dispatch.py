@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from cachetools import TTLCache
 from msgspec.structs import replace
 
+from bridge import timing
 from bridge.errors import Fault, StoreError, StoreFull
 from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.protocols import problems, rates
@@ -18,7 +19,6 @@ from mediator.protocols.shares import SMALL_BYTES, Shares
 
 log = logging.getLogger(__name__)
 
-DEADLINE_SECONDS = 12
 RECEIPT_HEADER = "Mediator-Receipt"
 # The envelope was for keys that have a successor.
 ROTATED_HEADER = "Mediator-Rotated"
@@ -45,7 +45,7 @@ class Dispatcher:
         self._note_keys_used = note_keys_used
         self._most = services.settings.max_requests
         self._per_client = max(1, self._most // 2) if self.shares.limited else self._most
-        self._deadline = Deadline(DEADLINE_SECONDS)
+        self._deadline = Deadline(timing.DEADLINE_SECONDS)
         self._frames = asyncio.Semaphore(max(1, self._most // 4))
         # A report that answers no message in particular is used again, since signing it is most of its cost.
         self._reports: TTLCache[tuple[object, ...], Response] = TTLCache(1000, 1)

@@ -11,6 +11,7 @@ from unittest.mock import AsyncMock, Mock
 
 from websockets.frames import Frame, Opcode
 
+from bridge import timing
 from mediator.edge.clients import BUDGET_BYTES, Budget
 from mediator.protocols import dispatch
 from mediator.protocols.request import Conduct, Peer, Response
@@ -157,7 +158,7 @@ async def test_a_clients_large_envelopes_take_turns_and_hold_up_no_other():
 
 
 async def test_a_large_envelope_whose_turn_does_not_come_is_refused(monkeypatch):
-    monkeypatch.setattr(dispatch, "DEADLINE_SECONDS", 0.01)
+    monkeypatch.setattr(timing, "DEADLINE_SECONDS", 0.01)
     held = Held()
     *first, late = [held.send("one", SMALL_BYTES + 1) for _ in range(5)]
     assert await late == 503
