@@ -11,7 +11,7 @@ from typing import TypeVar
 from bridge.accounts.keylists import Replayed, Result, TooManyNames, Update
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import Taken, Withheld, part_key
-from bridge.accounts.seen import EarlyRequests, first_sight
+from bridge.accounts.seen import EarlyRequests, Seen, first_sight
 from bridge.log.journal import Refusal
 from bridge.store import Store
 from mediator.protocols import problems
@@ -88,6 +88,10 @@ class Account:
         """Whether no node has seen this request before. `kind` is that of the part which it would change."""
         self._needs_proof(f"change an account's {kind}")
         return await first_sight(self._store.records, self.mailbox.id, f"seen-{kind}", fingerprint)
+
+    async def has_seen(self, kind: str, fingerprint: bytes) -> bool:
+        """Whether `first_sight` has noted this request."""
+        return (await self.part(f"seen-{kind}", Seen) or Seen()).has(fingerprint)
 
     async def note(self, kind: str, shape: type[T], edit: Callable[[T | None], T | None]) -> T | None:
         """Changes a part that is always read from the leader, and so need not be listed in the account."""

@@ -1,17 +1,15 @@
 """Implicit delivery and Pickup 1.0 have no ack. A ping behind the mail stands in for one."""
 
-import json
 import re
 from contextlib import ExitStack, suppress
 
 import pytest
 
-from mediator.didcomm.v1.envelope import looks_encrypted
 from support.jetstream import events
-from support.v1_agent import MEDIATION, PICKUP, PING, V1Agent, is_ping
+from support.operator_tools import Operator
+from support.v1_agent import MEDIATION, PICKUP, PICKUP_1, PING, V1Agent, is_ping, split_batch
 from support.waiting import eventually
 
-PICKUP_1 = "messagepickup/1.0/"
 REPLAYED = "e.p.crypto.message.dejavu"
 BACKLOG = [str(number) for number in range(20)]
 
@@ -22,11 +20,8 @@ def stored(agent):
 
 def split(agent, batch):
     """The labels of a batch's mail, and its pings."""
-    entries = [entry["message"] for entry in batch["messages~attach"]]
-    sealed = [json.dumps(entry).encode() for entry in entries]
-    pings = [agent.open(entry) for entry in sealed if looks_encrypted(entry)]
-    assert all(map(is_ping, pings))
-    return [entry["label"] for entry in entries if "label" in entry], pings
+    mail, pings = split_batch(agent, batch)
+    return [item.label for item in mail], pings
 
 
 def pick_up(agent, size=10):
@@ -130,6 +125,31 @@ def test_the_ping_that_ends_a_handshake_cannot_be_replayed_once_there_is_an_acco
     with bob.socket() as socket:
         socket.send(recorded)
         assert bob.next_message(socket)["description"]["code"] == REPLAYED
+
+
+@pytest.mark.parametrize("name", [PING, PICKUP_1 + "noop", PICKUP_1 + "batch-pickup"])
+def test_a_request_that_met_a_block_cannot_be_replayed_once_that_is_lifted(silent, mediator, name):
+    operator, recorded = Operator(mediator).ready(), silent.seal(name, {"batch_size": 10})
+    mailbox = operator.lookup(silent.did).json["mailbox"]
+    silent.receive_mail("a")
+    operator.call("POST", f"/mailboxes/{mailbox}/block")
+    assert silent.post(recorded).problem == (403, "e.p.req.blocked")
+    operator.call("POST", f"/mailboxes/{mailbox}/unblock")
+    with silent.socket() as socket:
+        socket.send(recorded)
+        reply = silent.next_message(socket)
+        assert reply.get("description", {}).get("code") == (None if "batch" in name else REPLAYED)
+        assert_no_mail(silent, socket)
+    assert pick_up(silent)[0] == ["a"]
+
+
+def test_a_request_from_before_the_wallets_first_ack_cannot_be_replayed_after_it(silent):
+    silent.post(recorded := silent.seal(PICKUP_1 + "noop"))
+    silent.ack([])
+    silent.receive_mail("a")
+    with silent.socket() as socket:
+        socket.send(recorded)
+        assert silent.next_message(socket).get("description", {}).get("code") == REPLAYED
 
 
 def test_a_silent_wallets_poll_is_remembered_through_hundreds_of_later_ones(silent):

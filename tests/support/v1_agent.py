@@ -10,12 +10,13 @@ from msgspec import Raw
 
 from mediator.didcomm.encoding import from_base64
 from mediator.didcomm.v1 import documents
-from mediator.didcomm.v1.envelope import ENCRYPTED_TYPE, Envelope, pack
+from mediator.didcomm.v1.envelope import ENCRYPTED_TYPE, Envelope, looks_encrypted, pack
 from mediator.didcomm.v1.keys import Keypair, Verkey
 from mediator.didcomm.v1.message import PREFIX, encode_message, new_message
 from support.agent import Agent, Letter, letter
 
 MEDIATION, PICKUP, PING = "coordinate-mediation/1.0/", "messagepickup/2.0/", "trust_ping/1.0/ping"
+PICKUP_1 = "messagepickup/1.0/"
 NO_ENDPOINT = "didcomm:transport/queue"
 
 
@@ -31,6 +32,18 @@ def letters(delivery):
 
 def is_ping(message):
     return message.get("@type", "").endswith(PING)
+
+
+def split_batch(agent, batch):
+    """The letters of a batch of Pickup 1.0, and its pings."""
+    mail, pings = [], []
+    for entry in batch["messages~attach"]:
+        if looks_encrypted(raw := json.dumps(entry["message"]).encode()):
+            pings.append(agent.open(raw))
+        else:
+            mail.append(Letter(entry["@id"], raw))
+    assert all(map(is_ping, pings))
+    return mail, pings
 
 
 def key_in(response):

@@ -82,7 +82,9 @@ def _batch(request: V1Request, account: Account, batch: list[Mail], size: int) -
 
 
 async def batch_pickup(request: V1Request) -> Outgoing:
-    account, size = await request.account(), min(request.fields(_BatchPickup).batch_size, _LARGEST_BATCH)
+    async with replays.used_up_if_blocked(request):
+        account = await request.account()
+    size = min(request.fields(_BatchPickup).batch_size, _LARGEST_BATCH)
     return _batch(request, account, await _hand_over(request, account, size), size)
 
 
@@ -105,8 +107,9 @@ async def confirm(
 
 async def noop(request: V1Request) -> Outgoing | None:
     """Asks for implicit delivery. An HTTP response holds one message, so mail and its ping come as a batch."""
-    account, socket = await request.account(), request.peer.socket
-    if socket and request.has_return_route:
+    async with replays.used_up_if_blocked(request):
+        account = await request.account()
+    if (socket := request.peer.socket) and request.has_return_route:
         await implicit.start(request, socket, account)
         return None
     batch = await _hand_over(request, account, 1)

@@ -18,7 +18,8 @@ async def ping(request: V1Request) -> Outgoing | None:
     asked, socket = request.fields(_Ping), request.peer.socket
     could_start = request.message.return_route == "all" and request.is_on_connection
     request.starts_delivery = could_start and socket is not None
-    account = await request.account_if_any()
+    async with replays.used_up_if_blocked(request):
+        account = await request.account_if_any()
     if could_start and account is None:
         # Such as the ping that ends a handshake. The account may have been opened while that was noted.
         await request.services.accounts.early_requests.add(request.sender_name, request.fingerprint)

@@ -1,6 +1,7 @@
 """Requests that begin a delivery without an ack. Anyone who has recorded one can send it again, so each works once."""
 
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -24,8 +25,12 @@ class Sockets(Seen, frozen=True):
     proven: int = 0
 
 
+def _record_for(fingerprint: bytes) -> str:
+    return f"requests-{fingerprint[-1] % _RECORDS_OF_REQUESTS}"
+
+
 async def _first_sight(account: Account, fingerprint: bytes) -> bool:
-    return await account.first_sight(f"requests-{fingerprint[-1] % _RECORDS_OF_REQUESTS}", fingerprint)
+    return await account.first_sight(_record_for(fingerprint), fingerprint)
 
 
 async def may_stand_for_ack(request: V1Request, account: Account) -> bool:
@@ -41,8 +46,24 @@ async def use_up(account: Account, fingerprint: bytes) -> None:
         await _note(account, fingerprint, 0)
 
 
+@asynccontextmanager
+async def used_up_if_blocked(request: V1Request) -> AsyncIterator[None]:
+    """Surrounds the signing in. What a block has refused must not work for a stranger once the block is lifted."""
+    try:
+        yield
+    except problems.Problem:
+        if account := await request.services.accounts.owned_by(request.sender_name):
+            await use_up(account, request.fingerprint)
+        raise
+
+
 async def take_turn(request: V1Request, account: Account) -> int | None:
     """Makes the request's socket the newest. None if the registry has no room to note that."""
+    # It may date from before the wallet confirmed anything, when its requests were noted elsewhere.
+    if account.record.confirms and await account.has_seen(
+        _record_for(request.fingerprint), request.fingerprint
+    ):
+        raise problems.replayed()
     try:
         sockets = await _note(account, request.fingerprint, 1)
     except StoreFull:
