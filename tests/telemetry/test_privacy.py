@@ -307,7 +307,6 @@ def files_under(*folders):
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
-@pytest.mark.logs_errors("uvicorn.error: .*UnicodeDecodeError")
 def test_nothing_that_a_peer_wrote_comes_out(start_mediator, nats_server, cleanup, tmp_path, protocol):
     sink = cleanup.enter_context(closing(Collector(protocol)))
     hook = cleanup.enter_context(
