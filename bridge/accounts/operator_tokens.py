@@ -91,6 +91,20 @@ class OperatorTokens:
         record = await self._records.cached(self._sign_outs(name), _SignOuts) or _SignOuts()
         return session in record.sessions or began <= record.through
 
+    async def rewind(self, name: str) -> None:
+        """A time in the future would end every new session. Moved to now, it still ends all earlier ones."""
+        clock, key = self._records.link.clock, self._sign_outs(name)
+
+        def rewound(record: _SignOuts | None) -> _SignOuts | None:
+            return (
+                replace(record, through=clock.now()) if record and clock.is_future(record.through) else None
+            )
+
+        # An outage must not keep the operator from signing in.
+        with self._records.link.faults.reported("checking the time of sign-outs"):
+            if await self._records.change(key, _SignOuts, rewound):
+                await self._records.spread()
+
     async def sign_out(self, name: str, session: str, began: float, *, expired_before: float) -> None:
         """To stay within `SIGN_OUTS_MAX`, this may also end the token's oldest sessions. It never revives one."""
 

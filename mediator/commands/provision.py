@@ -106,6 +106,8 @@ def _describe(plan: Plan) -> str:
         lines.append(
             f"{plan.displaced} Would go on with the empty store instead, in which no wallet is enrolled."
         )
+    if plan.sets_time_back:
+        lines.append("Would accept the servers' time, which is far behind the store's.")
     if plan.lowered:
         lines += [f"Lower than now: {', '.join(plan.lowered)}.", *_removals(plan.excess)]
     if any(name.startswith("EVENTS_") for name in plan.lowered):

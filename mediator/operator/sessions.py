@@ -51,7 +51,8 @@ class Sessions:
         # With the token's hash in it, a leaked key file is not enough to forge a session.
         return self._keys.sign(generation, b"operator-session", f"{caller.digest}:{claim}".encode())
 
-    def begin(self, request: Request, response: Response, caller: Caller) -> None:
+    async def begin(self, request: Request, response: Response, caller: Caller) -> None:
+        await self._tokens.rewind(caller.name)
         generation = self._keys.current
         claim = f"{generation}:{caller.name}:{secrets.token_hex(12)}:{self._clock.now():.3f}"
         signed = f"{claim}:{self._signature(generation, caller, claim)}"
@@ -70,6 +71,7 @@ class Sessions:
             or generation not in self._keys.storage
             or not same(signature, self._signature(generation, caller, claim))
             or began + SESSION_SECONDS < self._clock.now()
+            or self._clock.is_future(began)
             or await self._tokens.signed_out(name, session_id, began)
         ):
             return None

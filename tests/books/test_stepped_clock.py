@@ -144,7 +144,8 @@ def test_the_operator_accepts_the_time_for_a_store_that_was_made_in_the_future(m
     bob = with_mail(node.start())
     clock.step(0)
     eventually(lambda: PAUSED in node.log)
-    assert node.run("provision", stdin="n\n").returncode
+    declined = node.run("provision", stdin="n\n")
+    assert declined.returncode and "Would accept the servers' time" in declined.stdout
     assert "No limit is lowered" in node.run("provision", "--yes", RETENTION_DAYS=1).stderr
     assert bob.forward(bob.did, "after").status == 503
     assert node.run("provision", "--yes").returncode == 0

@@ -119,7 +119,9 @@ async def test_a_session_ends_with_time_or_with_the_token(operator, monkeypatch)
         tokens, clock = OperatorTokens(records, keys), records.link.clock
         first, changed = (Access(f"the {which} token", tokens) for which in ("first", "second"))
         sessions, response = Sessions(first, tokens, keys, clock), Response()
-        sessions.begin(Request({"type": "http", "headers": []}), response, await first.by_name("operator"))
+        await sessions.begin(
+            Request({"type": "http", "headers": []}), response, await first.by_name("operator")
+        )
         cookie = response.headers["set-cookie"].partition(";")[0]
         request = Request({"type": "http", "headers": [(b"cookie", cookie.encode())]})
         assert await sessions.of(request)
@@ -127,6 +129,28 @@ async def test_a_session_ends_with_time_or_with_the_token(operator, monkeypatch)
         later = clock.now() + SESSION_SECONDS + 1
         monkeypatch.setattr(clock, "now", lambda: later)
         assert not await sessions.of(request)
+
+
+@pytest.mark.anyio
+async def test_a_sign_out_from_the_future_bars_no_new_session_and_revives_no_old_one(operator, monkeypatch):
+    holder = operator.with_token("ahead", "read")
+
+    def status(headers):
+        return send(operator.node, "GET", "/find", headers=headers).status
+
+    earlier = holder.session()[0]
+    async with operator.registry() as (records, keys):
+        tokens, clock = OperatorTokens(records, keys), records.link.clock
+        access, response, ahead = Access(operator.token, tokens), Response(), clock.now() + 15 * 86_400
+        monkeypatch.setattr(clock, "now", lambda: ahead)
+        sessions = Sessions(access, tokens, keys, clock)
+        await sessions.begin(
+            Request({"type": "http", "headers": []}), response, await access.by_name("ahead")
+        )
+        await tokens.sign_out("ahead", "any", ahead, expired_before=ahead - SESSION_SECONDS)
+    begun_ahead = {"Cookie": response.headers["set-cookie"].partition(";")[0]}
+    new = {"Cookie": holder.sign_in().headers["Set-Cookie"].partition(";")[0]}
+    assert [status(headers) for headers in (new, earlier, begun_ahead)] == [200, 303, 303]
 
 
 @pytest.mark.anyio

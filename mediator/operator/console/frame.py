@@ -199,7 +199,7 @@ class Console:
             return self._render(request, Page("sign_in"), refusal.status_code, refusal.detail)
         await Call(self._services, self._store, caller).record("sign_in")
         response = _go(_local(request.query_params.get("then", "")) or _home(caller))
-        self._sessions.begin(request, response, caller)
+        await self._sessions.begin(request, response, caller)
         return response
 
     async def _sign_out(self, request: Request) -> Response:

@@ -3,10 +3,12 @@
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
+from starlette.exceptions import HTTPException
 
 from bridge.accounts.registry import HEARD_SECONDS, Account
 from bridge.books import questions as q
 from bridge.concurrency import each
+from bridge.link.clock import Clock
 from mediator.config.settings import DAY
 from mediator.operator import shapes
 from mediator.operator.operations.accounts import remove_and_log, shown_mail
@@ -15,10 +17,21 @@ from mediator.operator.operations.call import Call, needs
 _AT_ONCE = 50
 
 
+def _as_stamped(clock: Clock, time: float) -> float:
+    """What the clock read at that time, before any correction since. The days that those skipped were not silent."""
+    for leap in reversed(clock.record().leaps):
+        if time < leap.to and not leap.downtime:
+            time -= leap.seconds
+    return time
+
+
 def _question(call: Call, days: float, as_of: float) -> q.HeardBeforeQuestion:
-    since = as_of - days * DAY
+    clock, since = call.store.link.clock, as_of - days * DAY
+    if clock.doubt:
+        raise HTTPException(409, f"No account counts as unheard while {clock.doubt}. See `mediator doctor`.")
     # An account's last request may have come up to HEARD_SECONDS after the one that was noted.
-    return q.HeardBeforeQuestion(max(0.0, since - HEARD_SECONDS), call.store.upgraded_at < since)
+    noted_by = _as_stamped(clock, since - HEARD_SECONDS)
+    return q.HeardBeforeQuestion(max(0.0, noted_by), call.store.upgraded_at < _as_stamped(clock, since))
 
 
 @needs("read")
