@@ -50,6 +50,7 @@ class Store:
         self.connections = Connections(self.records, self.registry, keys)
         self.mail = MailService(self.mailboxes, self.journal, self.records, self.registry, limits)
         self.intake, self.pickup, self.live = self.mail.intake, self.mail.pickup, self.mail.live
+        self.reader = self.mail.reader
         self.under_way = UnderWay(link)
         self.bookkeeper = Bookkeeper(
             Sources(link, self.mailboxes, self.journal, self.log, self.records, self.registry), limits

@@ -27,7 +27,7 @@ class Consumer:
         self._stream = stream
         self._config: dict[str, Any] = {}
         self._link = stream.link
-        self._name = secrets.token_hex(8)
+        self.name = secrets.token_hex(8)
         self._session = self._link.session
         self._delivered = 0
         self._new = True
@@ -46,7 +46,7 @@ class Consumer:
     async def create(cls, stream: Stream, subject: str, start: int = 1, **config: Any) -> "Consumer":
         consumer = cls(stream)
         consumer._config = {
-            "name": consumer._name,
+            "name": consumer.name,
             "filter_subject": subject,
             "deliver_policy": "by_start_sequence",
             "opt_start_seq": start,
@@ -82,7 +82,7 @@ class Consumer:
         self.pending, self._delivered = info["num_pending"], 0
 
     def _operation(self, verb: str) -> str:
-        return f"CONSUMER.{verb}.{self._stream.name}.{self._name}"
+        return f"CONSUMER.{verb}.{self._stream.name}.{self.name}"
 
     async def pull(self, count: int, max_bytes: int = 0, wait: float = 0) -> list[Pulled]:
         """What is there now. If that is nothing, waits up to `wait` seconds, which must be under a request's 3."""
@@ -106,7 +106,7 @@ class Consumer:
             {"batch": count, "max_bytes": max_bytes, "no_wait": True, "expires": int(wait * 1e9)}
         )
         subject = api_subject(self._link, self._operation("MSG.NEXT"))
-        ask = partial(self._link.pull, subject, request, self._name, take)
+        ask = partial(self._link.pull, subject, request, self.name, take)
         try:
             last = await (first_request(ask) if self._new else ask())
             self._new = False
@@ -125,4 +125,4 @@ class Consumer:
                 await self._link.publish(subject)
 
     async def close(self) -> None:
-        await self._stream.drop_consumer(self._name)
+        await self._stream.drop_consumer(self.name)

@@ -1,6 +1,7 @@
 """Reading a mailbox in order, page by page, through one explicit-ack consumer."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from bridge.link.consumers import Consumer, Pulled
 from bridge.link.streams import State, Stored
@@ -21,7 +22,7 @@ class Drain:
         # By id, oldest first: what was delivered, and the subject that acknowledges it.
         self.unacknowledged: dict[str, tuple[Entry, str]] = {}
         # Whether no replica holds older mail, or any between those messages. Only then may a purge delete them.
-        self.gapless = False
+        self._gapless = False
         self.consumer = consumer
         self._mailboxes = mailboxes
         self._vouched = vouched
@@ -35,13 +36,22 @@ class Drain:
         self._pulled_all = True
 
     @property
+    def reads_ahead(self) -> bool:
+        return bool(self._ahead)
+
+    @property
     def kilobytes(self) -> int:
         """About how much memory it takes."""
         return 10 + len(self.unacknowledged) + sum(1 + len(pulled.data) // 1024 for pulled in self._ahead)
 
-    def can_give(self, count: int, max_bytes: int) -> bool:
-        if self.unacknowledged:
-            return False  # The next page would skip them.
+    def can_give(self, after: int, count: int, max_bytes: int) -> bool:
+        """Whether its next page is the mail behind the sequence `after`, or for 0 the oldest."""
+        if last := next(reversed(self.unacknowledged.values()), None):
+            # On a cluster, a page is checked by counting the whole mailbox. That fails if it does not begin there.
+            follows = after == last[0].seq and not self._mailboxes.replicated
+            return follows and self.consumer.pending > 0 and not self.consumer.spent
+        if after:
+            return False
         if self._ahead:
             return count <= len(self._ahead) and max_bytes >= self._max_bytes
         return not self.consumer.spent
@@ -67,11 +77,11 @@ class Drain:
         entries = [mail.entry for mail in page]
         if replicated and not (whole or await leader_agrees(self._mailboxes, state, view, entries)):
             return []
-        self.gapless = self._pulled_all and self._vouched.covers(self._mailbox, state)
-        if self.gapless and replicated and view.messages < sum(state.subjects.values()):
+        self._gapless = self._pulled_all and self._vouched.covers(self._mailbox, state)
+        if self._gapless and replicated and view.messages < sum(state.subjects.values()):
             # Only the leader's reads have borne this page out, and they may have been a new leader's.
-            self.gapless = (await self._mailboxes.stream(self._mailbox).state()).term == state.term
-        self.unacknowledged = {e.id: (e, p.ack_subject) for e, p in zip(entries, pulled, strict=False)}
+            self._gapless = (await self._mailboxes.stream(self._mailbox).state()).term == state.term
+        self.unacknowledged |= {e.id: (e, p.ack_subject) for e, p in zip(entries, pulled, strict=False)}
         return page
 
     async def _pull(self, state: State, count: int, max_bytes: int) -> None:
@@ -84,6 +94,12 @@ class Drain:
         # only at the mailbox's end. Short of that, only the leader's copy has been read through by the bookkeeper.
         full = consumer.server == state.leader and (len(self._ahead) == count or consumer.spent)
         self._pulled_all &= state.leader is None or full or not consumer.pending
+
+    def named_by(self, message_ids: set[str]) -> tuple[list[Entry], list[Entry]]:
+        """The unacknowledged messages with these ids, and those of them before which no replica holds anything."""
+        known = self.unacknowledged
+        oldest = takewhile(message_ids.__contains__, known) if self._gapless else ()
+        return [known[key][0] for key in message_ids if key in known], [known[key][0] for key in oldest]
 
     async def acknowledge(self, message_ids: set[str]) -> bool:
         """Returns whether the drain goes on. One that ends has no use for the acks."""

@@ -1,6 +1,7 @@
-"""Taking mail in."""
+"""Taking mail in. A write is *checked* against the mailbox's count, unless `counting.py` says that it need not be."""
 
 import asyncio
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -28,32 +29,27 @@ class Accepted(Struct, frozen=True):
         return self.new
 
 
-class _Gate(Struct):
+class _Gate:
     """Orders one mailbox's forwards in this process: unchecked writes overlap, and a checked one runs alone."""
 
-    forwards: int = 0
-    unchecked: int = 0
-    # Made for the first checked write. Most gates see none.
-    lock: asyncio.Lock | None = None
-    clear: asyncio.Event | None = None
-
-    def turn(self) -> asyncio.Lock:
-        self.lock = self.lock or asyncio.Lock()
-        return self.lock
+    def __init__(self) -> None:
+        self.turn = asyncio.Lock()
+        self._unchecked = 0
+        self._clear: asyncio.Event | None = None
 
     async def until_clear(self) -> None:
-        if self.unchecked:
-            self.clear = asyncio.Event()
-            await self.clear.wait()
+        if self._unchecked:
+            self._clear = asyncio.Event()
+            await self._clear.wait()
 
     def __enter__(self) -> None:
         """Surrounds an unchecked write."""
-        self.unchecked += 1
+        self._unchecked += 1
 
     def __exit__(self, *_: object) -> None:
-        self.unchecked -= 1
-        if self.clear and not self.unchecked:
-            self.clear.set()
+        self._unchecked -= 1
+        if self._clear and not self._unchecked:
+            self._clear.set()
 
 
 class _Record(Struct):
@@ -79,7 +75,7 @@ class Intake:
         self._wakeups = wakeups
         self._limits = limits
         self._disk = Disk(limits.store_folder)
-        self._gates: dict[str, _Gate] = {}
+        self._gates: WeakValueDictionary[str, _Gate] = WeakValueDictionary()
 
     async def accept(
         self, to: Recipient, payload: bytes, *, expires: float | None = None, trace: str | None = None
@@ -98,25 +94,21 @@ class Intake:
 
         large = self._quota.is_large(size)
         self._disk.claim(size)
-        gate = self._gates.setdefault(mailbox, _Gate())
-        gate.forwards += 1
         try:
             if large and account.large_until < until:
                 await self._registry.mark_large(mailbox, until + self._limits.retention_seconds / 10)
             only_small = not large and account.large_until <= now
             on_defaults = account.max_messages is None and account.max_bytes is None
             plain = only_small and on_defaults and not await self._quota.is_crowded_with(mailbox, size)
-            if gate.lock:
-                # Behind a checked write, the decision waits for what that write finds.
-                return await self._store_in_turn(to, record, gate, only_small=only_small, plain=plain)
-            if not (plain and self._counting.may_skip(mailbox)):
-                return await self._store_in_turn(to, record, gate, only_small=only_small, plain=False)
+            gate = self._gates.setdefault(mailbox, _Gate())
+            # Behind a checked write, the decision waits for what that write finds.
+            async with gate.turn:
+                if not (plain and self._counting.may_skip(mailbox)):
+                    await gate.until_clear()
+                    return await self._store_checked(to, record, only_small=only_small)
             with gate:
                 return await self._store(mailbox, record.headers, record.body)
         finally:
-            gate.forwards -= 1
-            if not gate.forwards:
-                del self._gates[mailbox]
             self._disk.release(size)
 
     def _compose(
@@ -128,17 +120,6 @@ class Intake:
         retry_key = keys.digest(b"retry", f"{to.mailbox} {to.name_hash} {brief} ".encode() + payload)
         header, body = compose(keys, to.mailbox, to.name_hash, payload, now, until)
         return _Record(len(payload), {RETRY_HEADER: retry_key, HEADER: header}, body)
-
-    async def _store_in_turn(
-        self, to: Recipient, record: _Record, gate: _Gate, *, only_small: bool, plain: bool
-    ) -> Accepted:
-        """A `plain` message may turn out to need no check."""
-        async with gate.turn():
-            if not (plain and self._counting.may_skip(to.mailbox)):
-                await gate.until_clear()
-                return await self._store_checked(to, record, only_small=only_small)
-        with gate:
-            return await self._store(to.mailbox, record.headers, record.body)
 
     async def _store_checked(self, to: Recipient, record: _Record, *, only_small: bool) -> Accepted:
         stream, subject = self._mailboxes.stream(to.mailbox), self._mailboxes.subject(to.mailbox)

@@ -12,11 +12,12 @@ from anyio.lowlevel import checkpoint
 from bridge import timing
 from bridge.accounts.records import Recipient
 from bridge.errors import StoreError
-from bridge.log.record import Mail
+from bridge.log.record import Mail, sequence_of
 from bridge.mail.access import Access
 from bridge.mail.mailboxes import Mailboxes
-from bridge.mail.pickup import Pickup
 from bridge.mail.presence import Announcer
+from bridge.mail.reader import Reader
+from bridge.mail.redelivery import Deliveries
 from bridge.mail.wakeups import Wakeups
 
 _REMEMBERED_PUSHES = 1000
@@ -83,7 +84,7 @@ class Feed:
 
     def handed_over(self, mail: Mail) -> None:
         """Counts and logs the delivery."""
-        again = self._live.pickup.deliveries.pushed(mail.entry)
+        again = self._live.deliveries.pushed(mail.entry)
         if again and self._repeat:
             self._pushed = self._pushed or deque(maxlen=_REMEMBERED_PUSHES)
             self._pushed.append((time.monotonic() + timing.REPEAT_PUSH_SECONDS, mail.entry.id))
@@ -116,24 +117,23 @@ class Feed:
                 await stream.copies.fullest(await stream.recent_state())
             unsure, announced = self._unsure, self._announced
             self._unsure, self._announced = False, 0
-            stored = await self._live.mailboxes.after(self._mailbox, self.position)
-            if stored is None:
+            if not (page := await self._live.reader.page(self._mailbox, self.position)):
                 continue  # The position stays: a server that lost the write gives its sequence out again.
-            self.position, self._announced = stored.seq, max(self._announced, announced)
+            self.position, self._announced = page[0].entry.seq, max(self._announced, announced)
             self._unsure |= unsure
             if not self._outages:
                 self._right_at = self._live.mailboxes.link.clock.now()
-            for mail in self._live.pickup.opened([stored]):
-                return mail
+            return page[0]
         return None
 
     async def _repeated(self) -> Mail | None:
         while self._pushed and self._pushed[0][0] <= time.monotonic():
             await self._turn()
-            found = await self._live.mailboxes.find(self._mailbox, self._pushed[0][1])
+            pushed = self._pushed[0][1]
+            page = await self._live.reader.page(self._mailbox, sequence_of(pushed) - 1)
             self._pushed.popleft()
-            for mail in self._live.pickup.opened([found[1]] if found else []):
-                return mail
+            if page and page[0].entry.id == pushed:
+                return page[0]
         self._pushed = self._pushed or None
         return None
 
@@ -142,13 +142,15 @@ class Live:
     def __init__(
         self,
         mailboxes: Mailboxes,
-        pickup: Pickup,
+        reader: Reader,
+        deliveries: Deliveries,
         wakeups: Wakeups,
         announcer: Announcer,
         access: Access,
     ) -> None:
         self.mailboxes = mailboxes
-        self.pickup = pickup
+        self.reader = reader
+        self.deliveries = deliveries
         self.access = access
         self._wakeups = wakeups
         self._announcer = announcer

@@ -1,13 +1,14 @@
-"""Reading and deleting what a mailbox holds. Answers agree with the stream's leader."""
+"""What a mailbox holds: its count, a listing of its headers, and single records. Answers agree with the leader."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable
 
 from bridge.concurrency import Locks
-from bridge.errors import StoreError, Unreadable
+from bridge.errors import Unreadable
 from bridge.link.connection import Link
 from bridge.link.consumers import Consumer
-from bridge.link.streams import Stored, Stream
+from bridge.link.streams import State, Stored, Stream
 from bridge.link.tail import Tail
 from bridge.log.record import Entry, entry_of, sequence_of
 from bridge.names import SHARDS, shard_of
@@ -16,6 +17,10 @@ from bridge.records import StoreKeys
 _LISTING_PAGE = 1000
 # Reading this few messages whole is quicker than making a consumer for their headers.
 _FEW = 2
+
+
+def _count(state: State) -> int:
+    return sum(state.subjects.values())
 
 
 class Mailboxes:
@@ -43,14 +48,13 @@ class Mailboxes:
         return Tail(self.shards[shard], subject, position, headers_only=True, on_break=on_break)
 
     async def count(self, mailbox: str) -> int:
-        return (
-            len(await self.listing(mailbox)) if mailbox in self._miscounted else await self.at_most(mailbox)
-        )
+        """JetStream's count is exact unless the store is damaged."""
+        if mailbox in self._miscounted:
+            return len(await self.listing(mailbox))
+        return _count(await self._state(mailbox))
 
-    async def at_most(self, mailbox: str) -> int:
-        """JetStream's count, which is exact unless the store is damaged."""
-        subject = self.subject(mailbox)
-        return (await self.stream(mailbox).state(subject)).subjects.get(subject, 0)
+    async def _state(self, mailbox: str) -> State:
+        return await self.stream(mailbox).state(self.subject(mailbox))
 
     async def after(self, mailbox: str, seq: int) -> Stored | None:
         async with self.reading_bodies:
@@ -93,44 +97,50 @@ class Mailboxes:
                 self.link.faults.report("reading a stored message's header", error)
         return found
 
-    async def listing(self, mailbox: str, count: int | None = None) -> list[Entry]:
-        """Everything in the mailbox, oldest first. `count` saves asking for it again."""
-        count, entries = await self.at_most(mailbox) if count is None else count, []
-        if count:
+    async def listing(self, mailbox: str, state: State | None = None) -> list[Entry]:
+        """Everything in the mailbox, oldest first. `state` saves counting it again."""
+        state, entries = state or await self._state(mailbox), []
+        if count := _count(state):
             async with self._listing[mailbox]:
-                entries = await self._list(mailbox, count)
-        if len(entries) >= count:
+                entries = await self._list(mailbox, state)
+        listed = sum(entry.seq <= state.last_seq for entry in entries)
+        if listed >= count:
             self._miscounted.discard(mailbox)
-        elif mailbox not in self._miscounted and await self.at_most(mailbox) >= count:
-            # Counted again, since an ack during the listing would have shortened it too.
-            self._miscounted.add(mailbox)
-            self.on_miscounted(mailbox)
+        elif mailbox not in self._miscounted:
+            # Acks during the listing shorten it too. But what was there before it and is there still must be in it.
+            # The server reads its last sequence before it counts, so that takes a further request.
+            left, end = _count(await self._state(mailbox)), (await self.stream(mailbox).state()).last_seq
+            if left - (end - state.last_seq) > listed:
+                self._miscounted.add(mailbox)
+                self.on_miscounted(mailbox)
         return entries
 
-    async def _list(self, mailbox: str, count: int) -> list[Entry]:
-        if count > _FEW and (entries := await self._headers(mailbox)):
-            if not self.replicated:
-                return entries
-            # The consumer may have stood on a replica that lags, in new mail or in deletions.
-            entries += await self._walk(mailbox, entries[-1].seq)
-            if len(entries) == await self.at_most(mailbox):
-                return entries
+    async def _list(self, mailbox: str, state: State) -> list[Entry]:
+        if _count(state) > _FEW:
+            # A consumer that is refused or out of reach must not fail a pickup.
+            with self.link.faults.worked_around("listing mail through a consumer"):
+                server, entries = await self._headers(mailbox, None)
+                if self.replicated and server != state.leader:
+                    # A follower may lag, in new mail or in deletions. On a busy mailbox, counts cannot tell.
+                    entries += await self._walk(mailbox, entries[-1].seq, _FEW) if entries else []
+                    if len(entries) != _count(await self._state(mailbox)):
+                        _, entries = await self._headers(mailbox, state.leader)
+                if entries:
+                    return entries
         return await self._walk(mailbox, 0)
 
-    async def _headers(self, mailbox: str) -> list[Entry]:
-        entries: list[Entry] = []
-        try:
-            consumer = await Consumer.create(self.stream(mailbox), self.subject(mailbox), headers_only=True)
-            while consumer.pending and (page := await consumer.pull(min(consumer.pending, _LISTING_PAGE))):
-                entries += self.entries(page)
-        except StoreError:
-            return []  # A consumer that is refused or out of reach must not fail a pickup.
+    async def _headers(self, mailbox: str, server: str | None) -> tuple[str, list[Entry]]:
+        """From this server's copy, or from any. Also names the server."""
+        stream, entries = self.stream(mailbox), list[Entry]()
+        consumer = await Consumer.create_on(server, stream, self.subject(mailbox), headers_only=True)
+        while consumer.pending and (page := await consumer.pull(min(consumer.pending, _LISTING_PAGE))):
+            entries += self.entries(page)
         await consumer.close()
-        return [] if consumer.spent else entries
+        return consumer.server, [] if consumer.spent else entries
 
-    async def _walk(self, mailbox: str, seq: int) -> list[Entry]:
+    async def _walk(self, mailbox: str, seq: int, most: float = math.inf) -> list[Entry]:
         entries: list[Entry] = []
-        while stored := await self.after(mailbox, seq):
+        while len(entries) < most and (stored := await self.after(mailbox, seq)):
             entries += self.entries([stored])
             seq = stored.seq
         return entries

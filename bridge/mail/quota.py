@@ -1,4 +1,4 @@
-"""Whether a message fits: its mailbox's limits and reserve, and the mailbox's share of a filling shard."""
+"""Whether a message fits: its mailbox's limits and reserve, and the mailbox's allotment in a filling shard."""
 
 import math
 import time
@@ -21,18 +21,18 @@ _STORED_OVERHEAD = 390
 _NAME_PART = 1 / 20
 _CROWDED = 0.5
 _NEARLY_FULL = 0.9
-_LAST_SHARE = 32 * 1024
+_LAST_ALLOTMENT = 32 * 1024
 _FILL_SECONDS = 1.0
 _USAGE_SECONDS = 5.0
 
 
-def share(shard_bytes: int, fill: float) -> float:
+def allotment(shard_bytes: int, fill: float) -> float:
     """The most that one mailbox may take up in a shard that is this full."""
     if fill <= _CROWDED:
         return math.inf
     if fill <= 0.75:
         return shard_bytes / 64
-    return shard_bytes / 512 if fill <= _NEARLY_FULL else min(_LAST_SHARE, shard_bytes / 512)
+    return shard_bytes / 512 if fill <= _NEARLY_FULL else min(_LAST_ALLOTMENT, shard_bytes / 512)
 
 
 def _fits(added: int, held: int, held_by_name: int, limit: float, reserve: float = RESERVE) -> bool:
@@ -104,7 +104,7 @@ class Quota:
         return size > self._small_bytes
 
     async def is_crowded_with(self, mailbox: str, size: int) -> bool:
-        """Whether the mailbox's shard would be so full with this message that shares apply."""
+        """Whether the mailbox's shard would be so full with this message that allotments apply."""
         fill, capacity = self._fills[shard_of(mailbox)], self._limits.shard_bytes
         size += self._overhead
         if time.monotonic() - fill.read_at > _FILL_SECONDS or fill.added > capacity / 100:
@@ -124,34 +124,34 @@ class Quota:
         most_messages, most_bytes = self.most_messages(to), to.account.max_bytes or self._limits.mailbox_bytes
         fill = (state.bytes + size + overhead) / self._limits.shard_bytes
         # Until a shard is nearly full, an empty mailbox takes one message of any size.
-        most_stored = share(self._limits.shard_bytes, fill) if count or fill > _NEARLY_FULL else math.inf
+        most_stored = allotment(self._limits.shard_bytes, fill) if count or fill > _NEARLY_FULL else math.inf
 
         # The mailbox is listed only if it could be at a limit, were all its messages as large as they may be.
         at_most = count * (self._small_bytes if only_small else self._limits.message_bytes) + size
         if count < most_messages and at_most <= min(most_bytes, most_stored - (count + 1) * overhead):
             return None
-        usage = await self._usage_of(to.mailbox, count)
+        usage = await self._usage_of(to.mailbox, count, state)
         name_count, name_bytes = usage.messages_by_name[to.name_hash], usage.bytes_by_name[to.name_hash]
         within_limits = _fits(1, usage.count, name_count, most_messages) and _fits(
             size, usage.bytes, name_bytes, most_bytes
         )
-        within_share = _fits(
+        within_allotment = _fits(
             size + overhead,
             usage.bytes + usage.count * overhead,
             name_bytes + name_count * overhead,
             most_stored,
             RESERVE if fill <= _NEARLY_FULL else 0,
         )
-        if within_limits and within_share:
+        if within_limits and within_allotment:
             return None
         if original := usage.by_retry_key.get(retry_key):
             return original
         raise StoreFull if within_limits else MailboxFull
 
-    async def _usage_of(self, mailbox: str, count: int) -> _Usage:
+    async def _usage_of(self, mailbox: str, count: int, state: State) -> _Usage:
         usage = self._usage.get(mailbox)
         if usage is None or usage.count + usage.missing != count:
-            usage = self._usage[mailbox] = _Usage(await self._mailboxes.listing(mailbox, count), count)
+            usage = self._usage[mailbox] = _Usage(await self._mailboxes.listing(mailbox, state), count)
         return usage
 
     def stored(self, entry: Entry) -> None:

@@ -12,6 +12,7 @@ from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.pickup import Pickup
 from bridge.mail.presence import Announcer
 from bridge.mail.quota import Quota
+from bridge.mail.reader import Reader
 from bridge.mail.vouched import Vouched
 from bridge.mail.wakeups import Wakeups
 from bridge.mail.writes import Writes
@@ -36,8 +37,9 @@ class MailService:
         vouched = Vouched(link)
         self.writes = Writes(link)
         self.intake = Intake(mailboxes, registry, quota, counting, wakeups, limits)
-        self.pickup = Pickup(link, mailboxes, journal, quota, vouched)
-        self.live = Live(mailboxes, self.pickup, wakeups, announcer, access)
+        self.reader = Reader(mailboxes, vouched)
+        self.pickup = Pickup(mailboxes, self.reader, journal, quota)
+        self.live = Live(mailboxes, self.reader, self.pickup.deliveries, wakeups, announcer, access)
         # To be run beside every use of the parts above.
         self.jobs = (
             wakeups.run,

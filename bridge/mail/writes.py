@@ -74,8 +74,8 @@ class Writes:
         except Unavailable as error:
             if self._has_long_been_silent():
                 self.fault = WritesFail(
-                    "the store takes no writes: NATS is up, but JetStream is not. Its servers turn it off when a "
-                    "write fails, so look at their disks and logs, and restart them"
+                    "the store takes no writes: NATS is up, but JetStream is not. Its server may be cut off from "
+                    "the cluster, or have turned JetStream off after a failed write. Look at its log and disk"
                 )
                 raise self.fault from error
             raise

@@ -14,8 +14,8 @@ from bridge.accounts.registry import Taken, Withheld, part_key
 from bridge.accounts.seen import EarlyRequests, Seen, first_sight
 from bridge.log.journal import Refusal
 from bridge.store import Store
+from mediator.mailbox import Mailbox
 from mediator.protocols import problems
-from mediator.protocols.mailbox import Mailbox
 from mediator.telemetry.instruments import Instruments
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from bridge.link.faults import Faults
-from bridge.mail.pickup import DELIVERY_BYTES
+from bridge.mail.reader import DELIVERY_BYTES
 from bridge.records import StoreKeys
 from mediator.config.settings import Settings
 from mediator.didcomm.resolver import Resolver

@@ -58,15 +58,14 @@ async def page(store, mailbox, limit=3):
 async def mailbox_after_one_page(store, name, *, on_leader):
     """The cluster places a consumer at random, so this tries until it has the wanted kind."""
     for attempt in range(60):
-        store.pickup._spares._spares.clear()
         to = await enrol(store, f"did:example:{name}-{attempt}")
         for _ in range(9):
             await offer(store, to)
         # A replicated write after them, with which the followers apply the last.
         await store.pickup.acknowledge(to.mailbox, [(await store.mailboxes.listing(to.mailbox))[0].id])
         await page(store, to.mailbox)
-        drain, state = store.pickup._drains.get(to.mailbox), await store.mailboxes.stream(to.mailbox).state()
-        if drain and (drain.consumer.server == state.leader) == on_leader and bool(drain._ahead) != on_leader:
+        drain, state = store.reader.drain_of(to.mailbox), await store.mailboxes.stream(to.mailbox).state()
+        if drain and (drain.consumer.server == state.leader) == on_leader and drain.reads_ahead != on_leader:
             return to
     raise AssertionError("no consumer was placed as wanted")
 
@@ -126,8 +125,8 @@ async def test_one_consumer_serves_mailbox_after_mailbox_and_gives_each_only_its
         for to in reversed(accounts):
             batch = await store.pickup.fetch(to.mailbox, 10)
             assert [mail.entry.mailbox for mail in batch] == [to.mailbox] * 4
-            if drain := store.pickup._drains.get(to.mailbox):
-                names.append(drain.consumer._name)
+            if drain := store.reader.drain_of(to.mailbox):
+                names.append(drain.consumer.name)
             await store.pickup.acknowledge(to.mailbox, [mail.entry.id for mail in batch])
             assert await store.mailboxes.count(to.mailbox) == 0
         # The first may have stood on a follower that had not applied the last write.
@@ -140,7 +139,7 @@ async def test_a_spare_consumer_that_misbehaves_costs_no_mail(site, cluster_url,
     monkeypatch.setattr("bridge.timing.SPARE_SECONDS", 600)
     async with site.store(cluster_url) as store:
         before = await mailbox_after_one_page(store, "eve", on_leader=True)
-        consumer, start_over = store.pickup._drains[before.mailbox].consumer, Consumer.start_over
+        consumer, start_over = store.reader.drain_of(before.mailbox).consumer, Consumer.start_over
         while await page(store, before.mailbox):
             pass
         bob = next(
@@ -152,15 +151,17 @@ async def test_a_spare_consumer_that_misbehaves_costs_no_mail(site, cluster_url,
             await offer(store, to)
         waiting, reused = await store.mailboxes.listing(bob.mailbox), []
 
+        stream = store.mailboxes.stream(bob.mailbox).name
+
         async def badly(self, subject):
             reused.append(self)
             if trouble == "deleted":
-                await call(store.link, self._operation("DELETE"))
+                await call(store.link, f"CONSUMER.DELETE.{stream}.{self.name}")
             await start_over(
                 self, store.mailboxes.subject(before.mailbox) if trouble == "not turned" else subject
             )
             if trouble == "moved on":
-                await call(store.link, self._operation("RESET"), {"seq": waiting[1].seq})
+                await call(store.link, f"CONSUMER.RESET.{stream}.{self.name}", {"seq": waiting[1].seq})
 
         monkeypatch.setattr(Consumer, "start_over", badly)
         assert await page(store, bob.mailbox) == [entry.id for entry in waiting[:3]]

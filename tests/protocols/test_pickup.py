@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from bridge.mail.pickup import DELIVERY_BYTES
+from bridge.mail.reader import DELIVERY_BYTES
 from mediator.didcomm.identity import Identity
 from support.agent import PICKUP, Agent, labels, letter, letters
 

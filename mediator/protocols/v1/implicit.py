@@ -15,8 +15,8 @@ import anyio
 from bridge import timing
 from bridge.log.record import Entry
 from mediator.didcomm.v1.envelope import looks_encrypted, pack
+from mediator.mailbox import LiveMail
 from mediator.protocols.accounts import Account
-from mediator.protocols.mailbox import LiveMail
 from mediator.protocols.request import SendFrame, Socket
 from mediator.protocols.v1 import delivery_pings, precedence, replays
 from mediator.protocols.v1.confirming import confirming
@@ -107,7 +107,7 @@ class _Delivery:
 
         async with confirming(self._socket, self._once_read, ask) as written:
             async with self._account.mailbox.live(
-                self._request.peer.share, backlog=True, repeat=True
+                self._request.peer.share.turn, backlog=True, repeat=True
             ) as live:
                 await self._push_all(live, send, written)
             if self.outranked:

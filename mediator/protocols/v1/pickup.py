@@ -144,7 +144,7 @@ async def _pushes(request: V1Request, socket: Socket, account: Account) -> Async
                 del mail  # Or an idle socket would keep its last message in memory.
 
     try:
-        async with account.mailbox.live(request.peer.share, backlog=False, repeat=True) as live:
+        async with account.mailbox.live(request.peer.share.turn, backlog=False, repeat=True) as live:
             yield push_all
     finally:
         ended.set()

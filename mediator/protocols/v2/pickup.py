@@ -147,7 +147,7 @@ async def _pushes(
             return mail.payload
         return request.pack(new_message(f"{protocol}/delivery", attachments=_attachments([mail])))
 
-    async with account.mailbox.live(request.peer.share, backlog=backlog, repeat=not bare) as live:
+    async with account.mailbox.live(request.peer.share.turn, backlog=backlog, repeat=not bare) as live:
 
         async def push_all(send: SendFrame) -> None:
             async for mail in live:

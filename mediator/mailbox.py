@@ -1,4 +1,4 @@
-"""All that a handler sees of an account's mail."""
+"""An account's mail, as the protocols' handlers and the courier see it."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -12,11 +12,10 @@ from bridge.accounts.records import Recipient
 from bridge.concurrency import each
 from bridge.errors import StoreFull
 from bridge.log.events import Evidence
-from bridge.log.record import Mail
-from bridge.mail.live import Feed
-from bridge.mail.pickup import DELIVERY_BYTES, deliverable
+from bridge.log.record import Entry, Mail
+from bridge.mail.live import Feed, Turn
+from bridge.mail.reader import DELIVERY_BYTES
 from bridge.store import Store
-from mediator.protocols.shares import Share
 from mediator.telemetry.instruments import Instruments
 
 
@@ -84,7 +83,8 @@ class Mailbox:
         # Expired mail is counted in the account before it is deleted, so the account is read second.
         account = await self._store.registry.account(self.id, fresh=exact_missed) or self._holder.account
         now = self._store.link.clock.now()
-        waiting = deliverable(listing, self._hash(name), now)
+        name_hash = self._hash(name)
+        waiting = [entry for entry in listing if entry.expires > now and name_hash in (None, entry.name_hash)]
         not_yet_counted = sum(account.expired_until < entry.expires <= now for entry in listing)
         times = [entry.accepted for entry in waiting]
         return Summary(
@@ -103,6 +103,15 @@ class Mailbox:
         if batch := await self._store.pickup.fetch(self.id, limit, self._hash(name), max_bytes, after=after):
             self._instruments.delivered([mail.entry for mail in batch], began, live=False)
         return batch
+
+    async def next_after(self, seq: int) -> Mail | None:
+        """For a delivery that takes one message at a time, and tells `handed_over` of those that arrive."""
+        return next(iter(await self._store.reader.page(self.id, seq)), None)
+
+    def handed_over(self, entry: Entry, began: int) -> None:
+        """`began` is a reading of `time.time_ns`."""
+        self._store.journal.delivered(self.id, [entry], live=True)
+        self._instruments.delivered([entry], began, live=True)
 
     async def acknowledge(self, message_ids: Sequence[str], by: Evidence = "ack") -> None:
         began = time.time_ns()
@@ -134,9 +143,7 @@ class Mailbox:
         return True
 
     @asynccontextmanager
-    async def live(self, share: Share, *, backlog: bool, repeat: bool) -> AsyncIterator[LiveMail]:
+    async def live(self, turn: Turn, *, backlog: bool, repeat: bool) -> AsyncIterator[LiveMail]:
         """With `backlog`, it begins with what is queued. With `repeat`, unacknowledged mail comes again."""
-        async with self._store.live.feed(
-            self._holder, backlog=backlog, repeat=repeat, turn=share.turn
-        ) as feed:
+        async with self._store.live.feed(self._holder, backlog=backlog, repeat=repeat, turn=turn) as feed:
             yield LiveMail(feed, self._instruments)

@@ -1,0 +1,159 @@
+"""Reading a mailbox's mail. Every delivery comes through `Reader.page`, whatever its protocol."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from cachetools import TTLCache
+
+from bridge import timing
+from bridge.concurrency import each
+from bridge.errors import Unreadable
+from bridge.link.streams import State, Stored
+from bridge.log.record import Entry, Mail, open_mail
+from bridge.mail.drain import FOLLOWERS_PAGES, Drain
+from bridge.mail.mailboxes import Mailboxes
+from bridge.mail.spare_consumers import SpareConsumers
+from bridge.mail.vouched import Vouched
+
+DELIVERY_BYTES = 2 * 1024 * 1024
+_FRAMING_BYTES = 128
+_DRAINS_KILOBYTES = 50_000
+
+# Picks the next batch from the mail that waits.
+Choose = Callable[[list[Entry]], list[Entry]]
+
+
+class Delivered(NamedTuple):
+    """The messages of an ack that a drain has delivered."""
+
+    entries: list[Entry]
+    # Those of them before which no replica holds anything, oldest first. One purge can delete them.
+    oldest: list[Entry]
+
+
+class Reader:
+    """A pickup is served by the mailbox's drain, which has an explicit-ack consumer.
+
+    The leader is asked message by message where there is no drain: for a socket or a post, which take one message at
+    a time, for mail that is picked out, and when a consumer is refused or has read a replica that differs.
+    """
+
+    def __init__(self, mailboxes: Mailboxes, vouched: Vouched) -> None:
+        self._mailboxes = mailboxes
+        self._link = mailboxes.link
+        self._vouched = vouched
+        self._spares = SpareConsumers(mailboxes)
+        # A drain is taken out while it is used, and put back only after success. So a broken one is never reused.
+        self._drains: TTLCache[str, Drain] = TTLCache(
+            _DRAINS_KILOBYTES,
+            timing.DRAIN_IDLE_SECONDS,
+            getsizeof=lambda drain: min(drain.kilobytes, _DRAINS_KILOBYTES),
+        )
+
+    async def page(
+        self,
+        mailbox: str,
+        after: int = 0,
+        limit: int = 1,
+        max_bytes: int = DELIVERY_BYTES,
+        *,
+        state: State | None = None,
+        choose: Choose | None = None,
+    ) -> list[Mail]:
+        """The oldest mail behind the sequence `after`. Empty only if the leader holds none that could be delivered.
+
+        A pickup gives the `state` in which it has counted the mailbox, and makes one call at a time for it.
+        """
+        if choose:
+            return await self._chosen(mailbox, after, max_bytes, choose)
+        if state:
+            with self._link.faults.worked_around("reading mail through a consumer"):
+                if page := await self._drained(mailbox, after, limit, max_bytes, state):
+                    return page
+        page, room = list[Mail](), max_bytes
+        while len(page) < limit and (stored := await self._mailboxes.after(mailbox, after)):
+            for mail in self._opened([stored]):
+                if (room := room - mail.entry.size - _FRAMING_BYTES) < 0 and page:
+                    return page
+                page.append(mail)
+            after = stored.seq
+        return page
+
+    def drain_of(self, mailbox: str) -> Drain | None:
+        drain = self._drains.get(mailbox)
+        return drain if drain and drain.consumer.is_connected else None
+
+    def _take_drain(self, mailbox: str) -> Drain | None:
+        drain = self.drain_of(mailbox)
+        self._drains.pop(mailbox, None)
+        return drain
+
+    async def _drained(
+        self, mailbox: str, after: int, limit: int, max_bytes: int, state: State
+    ) -> list[Mail]:
+        held = sum(state.subjects.values())
+        drain, count = self.drain_of(mailbox), min(limit, held)
+        goes_on = drain is not None and drain.can_give(after, count, max_bytes)
+        if after and not goes_on:
+            return []  # A new drain would begin at the start.
+        self._drains.pop(mailbox, None)
+        if drain is None or not goes_on:
+            if drain:
+                await self._spares.give_back(mailbox, drain.consumer)
+            # Pages from a follower can be purged only if one pull reaches the mailbox's end.
+            on_leader = held > count * FOLLOWERS_PAGES and self._vouched.covers(mailbox, state)
+            consumer = await self._spares.take(mailbox, state, on_leader=on_leader)
+            drain = Drain(self._mailboxes, self._vouched, mailbox, consumer)
+        if page := await drain.next_page(state, count, max_bytes, self._opened):
+            self._drains[mailbox] = drain
+        else:
+            await drain.consumer.close()
+        return page
+
+    @asynccontextmanager
+    async def acknowledging(self, mailbox: str, message_ids: set[str]) -> AsyncIterator[Delivered]:
+        """Tells the drain of an ack. The block deletes the mail, and the drain goes on only if that succeeds."""
+        if (drain := self._take_drain(mailbox)) is None:
+            yield Delivered([], [])
+            return
+        delivered = Delivered(*drain.named_by(message_ids))
+        if not (goes_on := await drain.acknowledge(message_ids)):
+            # Before the purge, which would have the server bring the consumer up to date.
+            await self._spares.give_back(mailbox, drain.consumer)
+        yield delivered
+        if goes_on:
+            self._drains[mailbox] = drain
+
+    async def _chosen(self, mailbox: str, after: int, max_bytes: int, choose: Choose) -> list[Mail]:
+        now = self._link.clock.now()
+        waiting = [e for e in await self._mailboxes.listing(mailbox) if e.seq > after and e.expires > now]
+        while chosen := _within_bytes(choose(waiting), max_bytes):
+            found = await each(lambda entry: self._mailboxes.find(mailbox, entry.id), chosen)
+            if page := self._opened([stored for _, stored in filter(None, found)]):
+                return page
+            gone = {entry.id for entry in chosen}
+            waiting = [entry for entry in waiting if entry.id not in gone]
+        return []
+
+    def _opened(self, messages: Sequence[Stored]) -> list[Mail]:
+        """Those of the messages that open and have not expired."""
+        page, now = [], self._link.clock.now()
+        for stored in messages:
+            try:
+                mail = open_mail(self._mailboxes.keys, stored)
+            except Unreadable as error:
+                self._link.faults.report("opening a stored message", error)
+                continue
+            if self._mailboxes.corrected(mail.entry).expires > now:
+                page.append(mail)
+        return page
+
+
+def _within_bytes(entries: list[Entry], max_bytes: int) -> list[Entry]:
+    total = 0
+    for position, entry in enumerate(entries):
+        total += entry.size + _FRAMING_BYTES
+        if position and total > max_bytes:
+            return entries[:position]
+    return entries
