@@ -23,10 +23,11 @@ class Backoff:
         """The pause after this many failures in a row, counted from 1."""
         return min(self.first * self.factor ** min(failures - 1, 64), self.longest)
 
-    def pause(self, failures: int, retry_after: float | None = None) -> float:
-        """Never less than `retry_after`. It varies, so that those who failed together do not return together."""
-        usual = self.usual(failures) * random.uniform(0.8, 1.2)
-        return max(usual, retry_after + random.uniform(0, self.first)) if retry_after else usual
+    def pause(self, failures: int, retry_after: float | None = None, luck: float | None = None) -> float:
+        """Never less than `retry_after`. It varies with `luck`, so that those who failed together return apart."""
+        luck = random.random() if luck is None else luck
+        usual = self.usual(failures) * (0.8 + 0.4 * luck)
+        return max(usual, retry_after + self.first * luck) if retry_after else usual
 
 
 def retry_after(headers: Mapping[str, str] | None) -> float | None:

@@ -1,22 +1,19 @@
 """How fast we post to one network address, so that nobody can aim the mediator at a third party."""
 
 import math
-import time
 from collections.abc import Hashable, Iterator, Sequence
 from ipaddress import IPv6Address
 from typing import Literal
 
-from cachetools import LRUCache
-
 from mediator.net.addresses import plain_address
+from mediator.net.buckets import Buckets
 
-_REMEMBERED = 100_000
 _BURST_SECONDS = 1.0
 
 # How the last post to an endpoint went, if there was one.
 Standing = Literal["working", "untried", "failing"]
 # The part of an address's allowance that endpoints of one standing may use: on one port, and on all together.
-_SHARES: dict[Standing, tuple[float, float]] = {
+_PARTS: dict[Standing, tuple[float, float]] = {
     "working": (0.8, 1.0),
     "untried": (0.7, 0.8),
     "failing": (0.1, 0.2),
@@ -27,29 +24,27 @@ class Pacing:
     def __init__(self, posts_per_second: float) -> None:
         """0 stands for no limit."""
         self._rate = posts_per_second
-        # When each allowance is whole again.
-        self._whole_at: LRUCache[Hashable, float] = LRUCache(_REMEMBERED)
+        self._buckets = Buckets()
 
     def waits(
         self, addresses: Sequence[str], port: int, standing: Standing, patience: float = math.inf
     ) -> Iterator[float]:
         """The seconds to wait, one after the other, before a post.
 
-        A post first queues within its share, and only then for the address. So the long queue of one busy port,
+        A post first queues within its part, and only then for the address. So the long queue of one busy port,
         or of failing endpoints, leaves room for the others at that address. A wait that is longer than
         `patience` takes no place in the queue, and the post must be given up.
         """
         hosts = {_host_of(address) for address in addresses}
-        queues = zip([(standing, port), standing, None], [*_SHARES[standing], 1.0], strict=True)
-        for queue, share in queues if self._rate else ():
-            yield max(self._take_place((host, queue), self._rate * share, patience) for host in hosts)
+        queues = zip([(standing, port), standing, None], [*_PARTS[standing], 1.0], strict=True)
+        for queue, part in queues if self._rate else ():
+            yield max(self._take_place((host, queue), self._rate * part, patience) for host in hosts)
 
     def _take_place(self, queue: Hashable, rate: float, patience: float) -> float:
-        now = time.monotonic()
-        whole_at = max(self._whole_at.get(queue, now), now) + 1 / rate
-        wait = max(0.0, whole_at - now - max(_BURST_SECONDS, 1 / rate))
+        owed = self._buckets.owed(queue) + 1 / rate
+        wait = max(0.0, owed - max(_BURST_SECONDS, 1 / rate))
         if wait <= patience:
-            self._whole_at[queue] = whole_at
+            self._buckets.owe(queue, owed)
         return wait
 
 

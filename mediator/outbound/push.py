@@ -220,12 +220,9 @@ class Pusher:
 
     async def _oldest(self, mailbox: str, owed: _Owed) -> Entry | None:
         """The oldest message that is owed a push and has not been collected."""
-        while stored := await self._store.mailboxes.after(mailbox, owed.first_seq - 1):
-            for entry in self._store.mailboxes.entries([stored]):
-                if entry.expires > self._link.clock.now():
-                    owed.first_seq = entry.seq
-                    return entry
-            owed.first_seq = stored.seq + 1
+        for mail in await self._store.reader.page(mailbox, owed.first_seq - 1):
+            owed.first_seq = mail.entry.seq
+            return mail.entry
         return None
 
     def _report(self, mailbox: str, result: Result, *, first: bool) -> None:

@@ -17,7 +17,7 @@ from mediator.net.http import open_session
 from mediator.outbound import fcm
 from mediator.outbound.agents import Agents, open_agents
 from mediator.outbound.carrying_on import Progress, stand_by
-from mediator.outbound.endpoints import Courier
+from mediator.outbound.courier import Courier
 from mediator.outbound.pacing import Pacing
 from mediator.outbound.parts import DEVICE, ENDPOINT
 from mediator.outbound.push import Pusher

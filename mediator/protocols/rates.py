@@ -1,12 +1,9 @@
 """Rate limits, all in one table. Collecting and acknowledging mail is never limited."""
 
-import time
-from collections import OrderedDict
 from dataclasses import dataclass
 
+from mediator.net.buckets import Buckets
 from mediator.protocols import problems
-
-_REMEMBERED = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,39 +26,30 @@ FAILURES = Rule("failures", 0.25, 20)
 class Rates:
     def __init__(self, rate_limit: float) -> None:
         self._rate_limit = rate_limit
-        # When each allowance is whole again. A forgotten one is whole, so a full table fails open.
-        self._whole_at: OrderedDict[tuple[str, str], float] = OrderedDict()
+        self._buckets = Buckets()
 
     def charge(self, rule: Rule, key: str | None, cost: float = 1) -> None:
         """Raises, and takes nothing, if the allowance does not cover the cost."""
         if not self._rate_limit or key is None:
             return
-        owed = self._owed(rule, key) + self._price(rule, cost)
+        owed = self._buckets.owed((rule.name, key)) + self._price(rule, cost)
         if owed > rule.burst_seconds:
             raise problems.rate_limited(owed - rule.burst_seconds)
-        self._set_owed(rule, key, owed)
+        self._buckets.owe((rule.name, key), owed)
 
     def overdraw(self, rule: Rule, key: str | None, cost: float) -> float:
         """For work that is already done. Returns how long the allowance is then used up, by a second at most."""
         if self._rate_limit and key is not None:
-            self._set_owed(
-                rule, key, min(self._owed(rule, key) + self._price(rule, cost), rule.burst_seconds + 1)
+            self._buckets.owe(
+                (rule.name, key),
+                min(self._buckets.owed((rule.name, key)) + self._price(rule, cost), rule.burst_seconds + 1),
             )
         return self.wait(rule, key)
 
     def wait(self, rule: Rule, key: str | None) -> float:
         """How long the allowance stays overdrawn."""
-        return 0.0 if key is None else max(0.0, self._owed(rule, key) - rule.burst_seconds)
+        return 0.0 if key is None else max(0.0, self._buckets.owed((rule.name, key)) - rule.burst_seconds)
 
     def _price(self, rule: Rule, cost: float) -> float:
         # A single request is never dearer than the whole allowance, or it could never pass.
         return min(cost / (rule.rate * self._rate_limit), rule.burst_seconds)
-
-    def _owed(self, rule: Rule, key: str) -> float:
-        return max(self._whole_at.get((rule.name, key), 0.0) - time.monotonic(), 0.0)
-
-    def _set_owed(self, rule: Rule, key: str, seconds: float) -> None:
-        self._whole_at[rule.name, key] = time.monotonic() + seconds
-        self._whole_at.move_to_end((rule.name, key))
-        if len(self._whole_at) > _REMEMBERED:
-            self._whole_at.popitem(last=False)

@@ -14,10 +14,9 @@ from bridge.link.starting import connected
 from bridge.log.last_attempts import failed_posts
 from mediator.didcomm.identity import Identity
 from mediator.didcomm.v2.rotation import make_from_prior
-from mediator.outbound.endpoints import STARTING_SECONDS
-from mediator.outbound.posting_order import REFUSALS_BEFORE_PASSING
+from mediator.outbound.posting import REFUSALS_BEFORE_PASSING, STARTING_SECONDS
 from support.agent import MEDIATION, PICKUP, Agent, letter
-from support.jetstream import api, events, stored_mail
+from support.jetstream import api, events, stored_mail, with_nats
 from support.node import Node
 from support.posted_agent import Endpoints
 from support.waiting import eventually
@@ -252,3 +251,30 @@ def test_posts_to_one_address_keep_to_the_rate_limit_across_accounts(node, endpo
     times = sorted(post.time for agent in agents for post in agent.posts)
     # A second's worth may go at once, and the rest at no more than 100 a second.
     assert times[-1] - times[0] >= 1
+
+
+@pytest.mark.long
+def test_a_blocked_account_is_left_alone_until_it_is_unblocked(start_mediator, nats_server, endpoints):
+    node = start_mediator(NATS_URL=nats_server.url, **ALLOW)
+    agent = endpoints.enrol(node, lambda _: 503)
+    agent.receive_mail("one")
+    (failed,) = eventually(lambda: events(node.nats_url, "endpoint.failed"))
+    assert node.run("mailbox", "block", failed["subject"]).returncode == 0
+
+    async def asked_about_it(client):
+        """During the six seconds after the one try that may still have been due."""
+        reads, account = (
+            await client.subscribe("$JS.API.STREAM.MSG.GET.mediator_REGISTRY"),
+            f"account.{failed['subject']}",
+        )
+        await asyncio.sleep(max(0, failure.next_try + 1 - time.time()))
+        earlier = reads.pending_msgs
+        await asyncio.sleep(6)
+        later = [await reads.next_msg() for _ in range(reads.pending_msgs)][earlier:]
+        return [read for read in later if account.encode() in read.data or b"next_by_subj" in read.data]
+
+    (failure,) = failures(node)
+    assert with_nats(node.nats_url, asked_about_it) == []
+    agent.answer = lambda _: 200
+    assert node.run("mailbox", "unblock", failed["subject"]).returncode == 0
+    eventually(lambda: agent.taken() == ["one"])
