@@ -1,9 +1,12 @@
 """What senders and wallets saw, and the checks on it."""
 
+import threading
 import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+_counting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,16 @@ class Receipt:
     label: str
     # When the request was sent, or the socket opened, that brought it.
     asked: float
+
+
+@dataclass
+class Request:
+    envelope: bytes
+    # Of the mail, if it is a forward.
+    label: str | None = None
+    # The agent that wrote it, if that never confirms mail. Only a request that a node has seen is harmless then.
+    unconfirming_wallet: object = None
+    answered: bool = False
 
 
 @dataclass
@@ -29,6 +42,24 @@ class History:
     answers: list[str] = field(default_factory=list)
     # From when to when a damaged replica may have led. It hides mail from pickups and acks, and brings other mail back.
     misled: list[tuple[float, float]] = field(default_factory=list)
+
+    # By client.
+    requests: dict[str, list[Request]] = field(default_factory=dict)
+    replays: list[str] = field(default_factory=list)
+    # Mail that the stranger took from a wallet that never confirms, with a request that no node had answered.
+    intercepted: set[str] = field(default_factory=set)
+
+    def record(self, client, request):
+        if (known := self.requests.setdefault(client, [request]))[0] is not request:
+            known.append(request)
+        return request
+
+    def sent(self, label):
+        with _counting:
+            self.sends[label] = self.sends.get(label, 0) + 1
+
+    def delivered(self):
+        return {receipt.label for receipt in list(self.receipts)} | self.intercepted
 
     @contextmanager
     def short_leader(self):
@@ -50,6 +81,8 @@ class History:
 
 # Its mail expires within seconds, and it never collects.
 ABSENT = "absent"
+# Each collects only when a fault tells it to.
+HOARDER = "hoarder"
 
 
 def addressee(label):
@@ -60,9 +93,11 @@ def check_mail(history):
     ids = defaultdict(set)
     for receipt in history.receipts:
         ids[receipt.label].add(receipt.id)
-    never = float("inf")
+    never, delivered = float("inf"), history.delivered()
     return {
-        "lost": [label for label in history.accepted if label not in ids and addressee(label) != ABSENT],
+        "lost": [
+            label for label in history.accepted if label not in delivered and addressee(label) != ABSENT
+        ],
         "misdelivered": [
             r.label
             for r in history.receipts
@@ -119,7 +154,7 @@ def check_log(history, events, waiting, ever_stored):
             outcomes[message] += 1
             if reason:
                 expired.add(message)
-            elif event["data"].get("by") in ("socket", "endpoint"):
+            elif event["data"].get("by") in ("socket", "ping", "endpoint"):
                 acknowledged.add(message)
     known = {*accepted, *outcomes, *waiting, *history.ack_sent}
     due = sum(addressee(label) == ABSENT for label in history.accepted)

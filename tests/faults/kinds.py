@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from bridge.log.record import sequence_of, shard_of_message
+from support import stepped_server
 from support.jetstream import events, mail_streams
 from support.proxy import Proxy
 from support.waiting import eventually
@@ -114,6 +115,26 @@ def wrong_clock(system, traffic, random):
 
 
 @contextmanager
+def step_server_clock(system, traffic, random):
+    """A server that leads the journal and one more stream is 15 days ahead."""
+
+    def doubts():
+        return sum(node.log.count("expiry is paused") for node in system.nodes)
+
+    # A server applies `max_age` two seconds after a stream's first message since it started, and no node can stop it.
+    traffic.mail_everyone()
+    checked = time.monotonic() + 4
+    for role in ("JOURNAL", random.choice(_STREAMS)):
+        replicas.make_leader(system.stepped, f"mediator_{role}")
+    time.sleep(max(0, checked - time.monotonic()))
+    before = doubts()
+    system.stepped.clock.step(15 * 86_400)
+    eventually(lambda: doubts() > before, PATIENCE_SECONDS)
+    yield
+    system.stepped.clock.step(0)
+
+
+@contextmanager
 def damage_leader(system, traffic, random):
     """A wallet collects and acknowledges under a leader that lacks some of its mail. The runbook's cure follows."""
     wallet, server = traffic.hoarder(0), random.choice(system.cluster.servers)
@@ -209,6 +230,7 @@ KINDS = {
     stop_nats: (0, 5),
     fill_store: (1, 5),
     wrong_clock: (2, 10),
+    step_server_clock: (6, 15),
     damage_leader: (3, 10),
     fill_disk: (2, 10),
     cut_power: (0, 2),
@@ -218,7 +240,11 @@ KINDS = {
     delete_block: (0, 1),
 }
 DAMAGE = (truncate_block, flip_bit, delete_block)
-_OF_A_CLUSTER = tuple(KINDS)[: tuple(KINDS).index(fill_disk)]
+_OF_A_CLUSTER = tuple(
+    kind
+    for kind in tuple(KINDS)[: tuple(KINDS).index(fill_disk)]
+    if kind is not step_server_clock or stepped_server.is_installed()
+)
 
 # What each scene starts, and the faults that can happen to it.
 SCENES = {

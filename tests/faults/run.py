@@ -97,7 +97,7 @@ def _settle(plan, system, traffic, history):
     )
     stalled = [wallet.name for wallet in passive if not _comes_true(wallet.has_all)]
     traffic.stop_collecting()
-    for wallet in (*traffic.polling, *traffic.live, traffic.probe):
+    for wallet in (*traffic.polling, *traffic.live, traffic.implicit, traffic.probe):
         wallet.drain()
     (batch,) = eventually(lambda: (found := traffic.dormant.fetch(1000)) is not None and [found], 90)
     url, waiting = system.nats_url, {item.id for item in batch}
@@ -129,7 +129,7 @@ def run(plan, folder):
         for links in system.links.values():
             for link in links:
                 link.drop("mediator.mail.*", limit=plan.dropped_publishes, acknowledge=True)
-        traffic, began = Traffic(system.nodes, history, plan.seed, cleanup), time.monotonic()
+        traffic, began = Traffic(system, history, plan.seed, cleanup), time.monotonic()
         resumed, stuck = _inflict(plan, system, traffic)
         traffic.stop_sending()
         seconds = time.monotonic() - began
@@ -160,6 +160,8 @@ def _summary(plan, seconds, history, resumed, findings):
         "delivered_again": len(history.receipts) - len(ids),
         "retries_stored_twice": len(ids) - len(labels),
         "answers": dict(Counter(history.answers).most_common()),
+        "replays": dict(sorted(Counter(history.replays).items())),
+        "intercepted": len(history.intercepted),
         "faults": {
             name: {
                 "count": len(times),

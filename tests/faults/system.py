@@ -14,11 +14,12 @@ from support.jetstream import with_nats
 from support.nats_server import NatsServer, cluster, url_of
 from support.node import Node
 from support.proxy import Proxy
+from support.stepped_server import is_installed, with_own_clock
 from support.waiting import eventually
 
 from .disks import Disk
 
-_SETTINGS = {"RATE_LIMIT": 0, "OUTBOUND_ALLOW": "127.0.0.1/32"}
+_SETTINGS = {"RATE_LIMIT": 0, "OUTBOUND_ALLOW": "127.0.0.1/32", "TRUSTED_PROXIES": "127.0.0.1"}
 
 
 class Cluster:
@@ -110,8 +111,11 @@ class System:
     SETTINGS = (*_SETTINGS.items(), ("STORE_MAX_BYTES", 8 * 2**20), ("ENVELOPE_MAX_BYTES", 2**19))
 
     def __init__(self, folder, cleanup):
-        self.cluster = Cluster(folder, cleanup).start()
-        self.nats_url = self.cluster.servers[0].url
+        self.cluster = Cluster(folder, cleanup)
+        # The server whose clock can be stepped, if there is one.
+        self.stepped = with_own_clock(self.cluster.servers[-1]) if is_installed() else None
+        self.nats_urls = [server.url for server in self.cluster.start().servers]
+        self.nats_url = self.nats_urls[0]
         self.links, self.clocks = {}, []
         for name in ("a", "b"):
             self.clocks.append(clock := Clock(folder / f"clock-{name}"))
@@ -137,6 +141,10 @@ class Machine:
     @property
     def nats_url(self):
         return self.node.nats_url
+
+    @property
+    def nats_urls(self):
+        return [self.nats_url]
 
     def start(self):
         self.node.start()

@@ -13,6 +13,7 @@ def test_no_promise_is_broken_by_any_kind_of_fault(tmp_path):
     assert summary["passed"], str(summary)
     assert summary["faults"].keys() == {kind.__name__ for kind in SCENES["cluster"][1]}
     assert summary["accepted"] > 100
+    assert len(summary["replays"]) == 6, "each transport, with requests that were answered and that were not"
     assert summary["answers"]["503 e.p.me.res.net"] and summary["answers"]["503 e.p.me.res.storage.full"]
 
 
@@ -71,6 +72,7 @@ def broken(findings):
     [
         (sound_history(Receipt("ann", "id", "ann/1", asked=5.5), found_empty=[("ann", 0, 2)]), []),
         (sound_history(receipts=[]), ["lost"]),
+        (sound_history(receipts=[], intercepted={"ann/1"}), []),
         (sound_history(Receipt("bob", "id", "ann/1", asked=4)), ["misdelivered"]),
         (sound_history(Receipt("ann", "id", "ann/1", asked=7)), ["returned_after_ack"]),
         (sound_history(Receipt("ann", "id", "ann/1", asked=7), misled=[(5, 6)]), []),

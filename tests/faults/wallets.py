@@ -10,13 +10,14 @@ from contextlib import suppress
 
 from websockets.exceptions import WebSocketException
 
+from mediator.didcomm.encoding import new_id
 from mediator.didcomm.v1.keys import Verkey
 from support import v1_agent
 from support.agent import PICKUP, Agent, Letter, letter, letters
-from support.v1_agent import V1Agent
+from support.v1_agent import PICKUP_1, PING, V1Agent, is_ping, split_batch
 from support.waiting import eventually
 
-from .history import ABSENT, addressee
+from .history import ABSENT, Request, addressee
 
 PATIENCE_SECONDS = 90
 PAUSE_SECONDS = 0.1
@@ -30,8 +31,12 @@ class Client:
         self.agent = Agent(nodes[0])
         self._numbers = itertools.count()
 
-    def post(self, envelope, node=None, agent=None):
+    def record(self, envelope, **details):
+        return self.history.record(self.name, Request(envelope, **details))
+
+    def post(self, envelope, node=None, agent=None, label=None):
         """The answer, if it is a success."""
+        request = self.record(envelope, label=label)
         agent = copy.copy(agent or self.agent)
         agent.node = node or self.random.choice(self.nodes)
         try:
@@ -43,15 +48,26 @@ class Client:
             if answer.status != 200:
                 outcome += " v1" if isinstance(agent, V1Agent) else f" {answer.problem[1]}"
         self.history.answers.append(outcome)
-        return answer if outcome == "200" else None
+        request.answered = outcome == "200"
+        return answer if request.answered else None
+
+    def insist(self, envelope):
+        return eventually(lambda: self.post(envelope), PATIENCE_SECONDS)
+
+    def enrol_in_v1(self):
+        self.agent = agent = V1Agent(self.nodes[0])
+        agent.take_response(self.insist(agent.handshake_request()).message)
+        grant = self.insist(agent.seal(v1_agent.MEDIATION + "mediate-request")).message
+        agent.routing_key = Verkey.parse(grant["routing_keys"][0])
+        return self
 
     def send(self, wallet, size=0, node=None, tries=_SEND_TRIES):
         label = f"{wallet.name}/{self.name}/{next(self._numbers)}"
         expiry = {"expires_time": int(time.time()) + 5} if wallet.name == ABSENT else {}
         envelope = wallet.agent.wrap(wallet.agent.did, letter(label, size), **expiry)
-        for attempt in range(tries):
-            self.history.sends[label] = attempt + 1
-            if self.post(envelope, node, wallet.agent):
+        for _ in range(tries):
+            self.history.sent(label)
+            if self.post(envelope, node, wallet.agent, label):
                 self.history.mark(self.history.accepted, [label])
                 return True
         return False
@@ -67,8 +83,7 @@ class Wallet(Client):
     protocol, letters_in = PICKUP, staticmethod(letters)
 
     def enrol(self, version="3.0"):
-        request = self.agent.seal(f"coordinate-mediation/{version}/mediate-request")
-        eventually(lambda: self.post(request), PATIENCE_SECONDS)
+        self.insist(self.agent.seal(f"coordinate-mediation/{version}/mediate-request"))
         return self
 
     def fetch(self, limit, node=None):
@@ -121,12 +136,13 @@ class LiveWallet(Wallet):
         while not stop.wait(PAUSE_SECONDS):
             opened, port = time.monotonic(), self.random.choice(self.nodes).port
             with suppress(OSError, WebSocketException), self.agent.socket(port, ping_interval=None) as socket:
-                socket.send(
-                    self.agent.seal(PICKUP + "live-delivery-change", {"live_delivery": True}).decode()
+                request = self.record(
+                    self.agent.seal(PICKUP + "live-delivery-change", {"live_delivery": True})
                 )
-                self._take_pushes(socket, opened, stop)
+                socket.send(request.envelope.decode())
+                self._take_pushes(socket, request, opened, stop)
 
-    def _take_pushes(self, socket, opened, stop):
+    def _take_pushes(self, socket, request, opened, stop):
         unconfirmed = []
         while not stop.is_set():
             try:
@@ -137,6 +153,7 @@ class LiveWallet(Wallet):
                 continue
             if message.type.endswith("/problem-report"):
                 return
+            request.answered = True
             self.history.received(self.name, batch := letters(message), opened)
             unconfirmed += batch
 
@@ -147,8 +164,7 @@ class V1Wallet(Wallet):
     protocol, letters_in = v1_agent.PICKUP, staticmethod(v1_agent.letters)
 
     def enrol(self):
-        self.agent = V1Agent.enrolled(self.nodes[0])
-        return self
+        return self.enrol_in_v1()
 
 
 class _WithoutAcks(Client):
@@ -158,30 +174,83 @@ class _WithoutAcks(Client):
         self.history.received(self.name, [Letter(message["label"], json.dumps(message))], time.monotonic())
 
     def has_all(self):
-        received = {receipt.label for receipt in list(self.history.receipts)}
+        received = self.history.delivered()
         return all(
             label in received for label in list(self.history.accepted) if addressee(label) == self.name
         )
 
 
-class ImplicitWallet(_WithoutAcks):
-    """DIDComm v1, as Bifold collects: after a ping, mail comes down the socket."""
+class SilentWallet(_WithoutAcks):
+    """DIDComm v1: after a ping, mail comes down the socket. It answers none of the mediator's pings."""
+
+    confirms = False
 
     def enrol(self):
-        self.agent = V1Agent.enrolled(self.nodes[0])
-        return self
+        return self.enrol_in_v1()
+
+    def answer(self, ping):
+        pass
 
     def listen(self, stop):
         while not stop.wait(PAUSE_SECONDS):
             port = self.random.choice(self.nodes).port
             with suppress(OSError, WebSocketException), self.agent.socket(port, ping_interval=None) as socket:
-                while not stop.is_set():
-                    # Repeated when the socket falls silent, since a ping that met an outage has no answer.
-                    self.agent.go_implicit(socket)
+                # Repeated when the socket falls silent, since a ping that met an outage has no answer.
+                while not stop.wait(PAUSE_SECONDS):
                     with suppress(TimeoutError):
-                        while "label" in (message := self.agent.next_message(socket, 2)):
-                            self.took(message)
-                    stop.wait(PAUSE_SECONDS)
+                        self._ping_and_take_mail(socket)
+
+    def _ping_and_take_mail(self, socket):
+        envelope = self.agent.seal(PING, {"@id": (thread := new_id())})
+        request = self.record(envelope, unconfirming_wallet=None if self.confirms else self.agent)
+        socket.send(envelope)
+        while "description" not in (message := self.agent.open(socket.recv(2))):
+            if "label" in message:
+                self.took(message)
+            elif is_ping(message):
+                self.answer(message)
+            else:
+                request.answered |= message["~thread"]["thid"] == thread
+
+
+class CredoWallet(SilentWallet):
+    """Answers each ping once, over HTTP. It either listens, as Bifold does, or polls with Pickup 1.0."""
+
+    confirms = True
+
+    def enrol(self):
+        """An empty ack stands for the first ping that it has answered."""
+        self.enrol_in_v1().insist(
+            self.agent.seal(v1_agent.PICKUP + "messages-received", {"message_id_list": []})
+        )
+        return self
+
+    def answer(self, ping):
+        return self.post(self.agent.seal(PING + "_response", thid=ping["@id"]))
+
+    def collect(self):
+        """The reply to a batch's last answer is the next batch."""
+        replies = [self.post(self.agent.seal(PICKUP_1 + "batch-pickup", {"batch_size": 10}))]
+        while replies:
+            if (reply := replies.pop()) and reply.raw:
+                mail, pings = split_batch(self.agent, reply.message)
+                for item in mail:
+                    self.took(json.loads(item.raw))
+                replies += map(self.answer, pings)
+
+    def drain(self):
+        """An empty batch may only mean that another is under way."""
+
+        def is_empty():
+            self.collect()
+            status = self.post(self.agent.seal(PICKUP_1 + "status-request"))
+            return status and not status.message["message_count"]
+
+        eventually(is_empty, PATIENCE_SECONDS)
+
+    def poll(self, stop):
+        while not stop.wait(self.random.uniform(0, 4 * PAUSE_SECONDS)):
+            self.collect()
 
 
 class AgentWithEndpoint(_WithoutAcks):
@@ -192,6 +261,7 @@ class AgentWithEndpoint(_WithoutAcks):
 
         def ask(request):
             replies = len(server.received)
+            self.record(request, answered=True)
             assert agent.post(request).status in (200, 202)
             return agent.open(eventually(lambda: server.received[replies:])[0].body)
 

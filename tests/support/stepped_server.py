@@ -21,8 +21,12 @@ time.time_ns = lambda: int(time.time() * 1e9)
 """
 
 
+def is_installed():
+    return bool(shutil.which(PROGRAM))
+
+
 def needs_stepped_server(test):
-    skip = pytest.mark.skipif(not shutil.which(PROGRAM), reason=f"needs {PROGRAM} from .ci/tools on PATH")
+    skip = pytest.mark.skipif(not is_installed(), reason=f"needs {PROGRAM} from .ci/tools on PATH")
     return pytest.mark.slow(skip(test))
 
 
