@@ -12,8 +12,8 @@ from bridge import timing
 from bridge.errors import Conflict, MailboxFull, Rejected, StoreFull, Unavailable
 from bridge.link.connection import Link, NoResponders
 from bridge.link.copies import Copies
-from bridge.link.headers import read_headers
 from bridge.link.new_subjects import first_request
+from bridge.link.tuned_client import read_headers
 
 NO_MESSAGE = 10037
 STREAM_NOT_FOUND = 10059

@@ -1,3 +1,0 @@
-from bridge.link.tuned_client import read_headers
-
-__all__ = ["read_headers"]
