@@ -45,7 +45,7 @@ def for_node(names: Names, domain: str | None = None) -> Permissions:
         names.stream("JOURNAL"): _READ + _DELETE + _COMPARE,
         names.stream("EVENTS"): _READ + _DELETE + _PURGE + _COMPARE,
         names.stream("WEBHOOKS"): _READ + _CONSUME,
-        names.stream("ATTEMPTS"): _READ,
+        names.stream("ATTEMPTS"): _READ + _DELETE,
         names.stream("HANDSHAKES"): _READ + _DELETE,
         names.stream("OUTBOUND"): _READ + _DELETE,
     }

@@ -22,6 +22,8 @@ CLAIM_SECONDS = 20
 # The server walks all events under retry whenever one is put off, so their number is bounded.
 RETRIED_AT_ONCE = 10_000
 _REPLAYS_AT_ONCE = 64
+# One replay writes its mark up to three times, so marks go faster than they come.
+_MARKS_DROPPED_AT_ONCE = 8
 _CONSUMER = "webhook-dispatch"
 _CONSUMER_NOT_FOUND = 10014
 
@@ -140,6 +142,17 @@ class WebhookQueue:
         final = attempt.outcome == "failed"
         subject = self._failed if final else self._subject("attempts", "made", "ordinary")
         await self._attempts.append(subject, records.encode(_Record(attempt, event if final else b"")))
+        if final:
+            with self.link.faults.reported("removing the marks of old replays"):
+                await self._drop_old_marks()
+
+    async def _drop_old_marks(self) -> None:
+        """A new failure may have pushed out an old one, whose mark would otherwise stay."""
+        for _ in range(_MARKS_DROPPED_AT_ONCE):
+            mark = await self._attempts.next(self._replay_mark("*"), 1)
+            if mark is None or await self._attempts.at(_position_in(mark.subject)):
+                return
+            await self._attempts.delete(mark.seq)
 
     async def record_replay(self, job: Job, outcome: Outcome) -> None:
         """If the job is a replay, notes its outcome beside the failure that was replayed."""
@@ -227,7 +240,7 @@ class WebhookQueue:
         marks = (await self._attempts.state(self._replay_mark("*"))).subjects
         if (oldest := await self._attempts.next(self._failed, 1)) is None:
             return 0
-        return await self.failures() - sum(int(mark.rpartition(".")[2]) >= oldest.seq for mark in marks)
+        return await self.failures() - sum(_position_in(mark) >= oldest.seq for mark in marks)
 
     async def gone_receiver(self) -> str:
         """The receiver that has asked for no more events, if any."""
@@ -252,6 +265,10 @@ class WebhookQueue:
             return Backlog(0, 0.0)
         waited = datetime.fromisoformat(info["ts"]) - datetime.fromisoformat(info["state"]["first_ts"])
         return Backlog(pending, max(0.0, waited.total_seconds()))
+
+
+def _position_in(mark: str) -> int:
+    return int(mark.rpartition(".")[2])
 
 
 async def _last_before(stream: Stream, subject: str, end: int) -> Stored | None:

@@ -88,3 +88,15 @@ async def test_events_wait_in_the_log_while_the_queue_is_full(store):
                 posted.append(msgspec.json.decode(job.data)["id"])
                 await job.finish()
     assert sorted(posted) == sorted(event.id for event in batch)
+
+
+async def test_the_mark_of_a_replay_goes_after_its_failure(store):
+    queue, kept = WebhookQueue(store.link), 5
+    await narrow(store, "ATTEMPTS", max_msgs_per_subject=kept)
+    for number in range(40):
+        await record(queue, number, "failed")
+        if number != 38:
+            assert await queue.replay((await queue.attempts(None, 1))[0].position) == "queued"
+
+    marks = await Stream(store.link, store.link.names.stream("ATTEMPTS")).state("*.attempts.replayed.*")
+    assert (len(marks.subjects), await queue.unreplayed()) == (kept - 1, 1)
