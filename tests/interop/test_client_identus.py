@@ -32,9 +32,9 @@ def test_live_mode_gets_the_backlog_it_never_asks_for_and_then_new_mail(enrolled
     assert (bob.queued(), bob.problems()) == (0, [])
 
 
-def test_a_refused_forward_raises(enrolled):
+def test_a_refused_forward_raises(enrolled, mediator):
     alice, bob = enrolled("identus"), enrolled("veramo")
-    bob.update(action="remove")
+    assert mediator.run("mailbox", "remove", "--yes", bob.did).returncode == 0
     with pytest.raises(ClientError, match="404"):
         alice.mail(bob, "too late")
 

@@ -25,8 +25,8 @@ def test_live_mode_gets_the_backlog_and_new_mail_in_text_frames(enrolled):
     assert (bob.queued(), bob.problems()) == (0, [])
 
 
-def test_a_problem_report_can_be_read(enrolled):
+def test_a_problem_report_can_be_read(enrolled, mediator):
     alice, bob = enrolled("kotlin-stand-in"), enrolled("veramo")
-    bob.update(action="remove")
+    assert mediator.run("mailbox", "remove", "--yes", bob.did).returncode == 0
     alice.mail(bob, "too late")
     assert alice.problems() == ["e.p.req.not_enroll"]
