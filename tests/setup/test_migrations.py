@@ -1,10 +1,8 @@
 """A store that 0.1.0 wrote is migrated once, safely, whatever happens on the way."""
 
-import io
 import json
 import re
 import signal
-import subprocess
 import tarfile
 
 import anyio
@@ -23,23 +21,14 @@ from mediator.didcomm.identity import Identity
 from mediator.didcomm.keys import PrivateKey
 from support.agent import Agent
 from support.jetstream import api, mail_streams
+from support.releases import source_of
 from support.site import ROOT, fill, held
 from support.waiting import eventually
-
-RELEASE = "50dff87"
 
 
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
-    """The source of 0.1.0, from the repository's history."""
-    archive = subprocess.run(["git", "archive", RELEASE, "bridge", "mediator"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("the repository's history is not here")
-    folder = tmp_path_factory.mktemp("first-release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
-        source.extraction_filter = getattr(tarfile, "data_filter", None)
-        source.extractall(folder)
-    return folder
+    return source_of("0.1.0", tmp_path_factory.mktemp("first-release"))
 
 
 @pytest.fixture
