@@ -8,7 +8,7 @@ from bridge.accounts.cache import RegistryCache
 from bridge.accounts.connections import Connections
 from bridge.accounts.keylists import Keylists
 from bridge.accounts.registry import Account, AliasOf, Registry, part_key
-from bridge.books.election import Bookkeeper
+from bridge.books.bookkeeper import Bookkeeper
 from bridge.books.sources import Sources
 from bridge.concurrency import background, each
 from bridge.errors import StoreError

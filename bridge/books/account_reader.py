@@ -2,7 +2,7 @@
 
 from bridge.accounts.cache import RegistryCache
 from bridge.accounts.records import Account
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 from bridge.books.rechecking_reader import PAGE, RecheckingReader
 from bridge.link.streams import Stored
 from bridge.link.tail import Tail

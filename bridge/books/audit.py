@@ -16,7 +16,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 
 from bridge import timing
-from bridge.books.accounting import Accounting
+from bridge.books.drafts import Accounting
 from bridge.books.leaders import depose, kept_by_a_follower
 from bridge.books.mail_reader import MailReader
 from bridge.books.missing import Missing, unsettled_in_log

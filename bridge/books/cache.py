@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
-from bridge.books.index import Index
-from bridge.books.indexed_events import LABELS
+from bridge.books.index.database import Index
+from bridge.books.index.events import LABELS
 from bridge.errors import Unreadable
 
 log = logging.getLogger(__name__)

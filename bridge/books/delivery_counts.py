@@ -5,7 +5,7 @@ A wallet that acknowledges nothing gets the same messages each time, so a mailbo
 
 from itertools import groupby
 
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 
 # The first and last id of neighbouring messages, cut to their shard and sequence, and their count.
 Run = tuple[str, str, int]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from bridge.books.checkpoint import Checkpoint, Losses, losses_in
-from bridge.books.index import Index
-from bridge.books.indexed_events import LABELS
+from bridge.books.index.database import Index
+from bridge.books.index.events import LABELS
 from bridge.mail.redelivery import ORDINARY_DELIVERIES
 
 _QUERY = """SELECT

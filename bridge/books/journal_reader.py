@@ -2,7 +2,7 @@
 
 import logging
 
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 from bridge.link.tail import Tail
 from bridge.log.journal import Journal
 

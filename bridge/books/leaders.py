@@ -1,7 +1,7 @@
 """The audit's dealings with a shard's replicas: asking the followers for what the leader lacks."""
 
 from bridge.books.checkpoint import Checkpoint
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 from bridge.books.missing import Missing
 from bridge.books.rechecking_reader import PAGE
 from bridge.link.consumers import Consumer

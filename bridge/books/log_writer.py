@@ -9,9 +9,9 @@ from functools import partial
 import anyio.lowlevel
 import msgspec
 
-from bridge.books.accounting import Accounting
-from bridge.books.index import Index
-from bridge.books.shares import ROUTINE, ROUTINE_KINDS, SHARES, giving_way
+from bridge.books.drafts import Accounting
+from bridge.books.index.database import Index
+from bridge.books.portions import ROUTINE, ROUTINE_KINDS, SHARES, giving_way
 from bridge.concurrency import each
 from bridge.errors import Conflict, Fault
 from bridge.link.duty import Deposed

@@ -1,7 +1,7 @@
 """Reading the headers of one shard's mail into the books, and reading them again to see what has gone."""
 
-from bridge.books.accounting import Accounting
-from bridge.books.index import Index
+from bridge.books.drafts import Accounting
+from bridge.books.index.database import Index
 from bridge.books.missing import Missing, held_between
 from bridge.books.rechecking_reader import PAGE, RecheckingReader
 from bridge.books.removal import Removals

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from bridge.books.index import Index
-from bridge.books.index_parts import ids_between
-from bridge.books.indexed_events import LABELS
+from bridge.books.index.database import Index
+from bridge.books.index.events import LABELS
+from bridge.books.index.tables import ids_between
 from bridge.log.events import is_mail
 from bridge.log.record import sequence_of
 

@@ -12,9 +12,9 @@ from nats.aio.msg import Msg
 
 from bridge import records
 from bridge.books.checkpoint import Checkpoint
-from bridge.books.follower import Follower
-from bridge.books.queries import Queries
+from bridge.books.queries.answers import Queries
 from bridge.books.questions import Question
+from bridge.books.shift import Follower
 from bridge.errors import StoreError, Unavailable, Unreadable
 from bridge.link.connection import Link
 from bridge.link.duty import Duty

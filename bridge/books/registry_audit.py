@@ -7,7 +7,7 @@ from bridge.accounts.cache import RegistryCache
 from bridge.accounts.keylists import Keylists
 from bridge.books.account_reader import AccountReader
 from bridge.books.checkpoint import Checkpoint
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 from bridge.books.registry_sweep import RegistrySweep
 from bridge.errors import Fault
 

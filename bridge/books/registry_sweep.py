@@ -12,7 +12,7 @@ from bridge.accounts.cache import RegistryCache
 from bridge.accounts.keylists import Keylist
 from bridge.accounts.records import Account
 from bridge.books.account_reader import mailbox_of
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 from bridge.link.streams import Stored
 from bridge.link.tail import Tail
 

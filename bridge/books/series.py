@@ -5,9 +5,9 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import get_args
 
-from bridge.books.index import Index
-from bridge.books.indexed_events import TRAFFIC_STEP_SECONDS
-from bridge.books.indexed_mail import AGE_STEP_SECONDS
+from bridge.books.index.database import Index
+from bridge.books.index.events import TRAFFIC_STEP_SECONDS
+from bridge.books.index.mail import AGE_STEP_SECONDS
 from bridge.books.questions import AgeGroup, Step, Window
 from bridge.log.events import Reason
 

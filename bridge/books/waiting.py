@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 
 from bridge import timing
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 from bridge.mail.presence import Presence
 
 PAUSE_SECONDS = 2.0

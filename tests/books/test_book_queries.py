@@ -9,8 +9,8 @@ import pytest
 from bridge import records
 from bridge.accounts.registry import Account
 from bridge.books import questions as q
-from bridge.books.index import Index
-from bridge.books.queries import Queries
+from bridge.books.index.database import Index
+from bridge.books.queries.answers import Queries
 from bridge.link.connection import Link
 from bridge.link.options import NatsOptions
 from bridge.log.events import BATCH_EVENTS, Data, EventLog
@@ -91,7 +91,7 @@ def small():
 
 @pytest.fixture(autouse=True)
 def low_caps(monkeypatch):
-    monkeypatch.setattr("bridge.books.event_queries.SCANNED_EVENTS", 100)
+    monkeypatch.setattr("bridge.books.queries.events.SCANNED_EVENTS", 100)
     monkeypatch.setattr("bridge.books.questions.COUNT_MAX", 20)
 
 

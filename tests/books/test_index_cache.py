@@ -12,7 +12,7 @@ from test_full_log import SMALL, flood
 from test_lost_mail import assert_lost, flip, mail_block, truncate
 
 from bridge.books import questions as q
-from bridge.books.mirror import Mirror
+from bridge.books.fold import Mirror
 from bridge.books.question_service import NoBooks
 from bridge.link.streams import call
 from bridge.log.record import sequence_of
@@ -214,8 +214,8 @@ async def test_a_long_rebuild_shows_its_progress_and_loses_no_outcome(site, monk
         return await original(self, shard, end)
 
     monkeypatch.setattr(Mirror, "_read_mail", held_up)
-    monkeypatch.setattr("bridge.books.election._HEAD_START_SECONDS", 0)
-    monkeypatch.setattr("bridge.books.election._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("bridge.books.bookkeeper._HEAD_START_SECONDS", 0)
+    monkeypatch.setattr("bridge.books.bookkeeper._PROGRESS_SECONDS", 0)
     caplog.set_level(logging.INFO)
     async with keeping(site, url) as store:
         journal = store.journal.stream

@@ -10,7 +10,7 @@ import pytest
 from bridge.accounts.keylists import Update
 from bridge.books import registry_sweep
 from bridge.books.checkpoint import read_losses
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 from bridge.link.streams import Stream, call
 from bridge.names import shard_of
 from support.agent import Agent, letter

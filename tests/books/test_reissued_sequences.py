@@ -1,8 +1,8 @@
 import time
 
-from bridge.books.accounting import Accounting
 from bridge.books.checkpoint import Checkpoint
-from bridge.books.index import Index
+from bridge.books.drafts import Accounting
+from bridge.books.index.database import Index
 from bridge.books.missing import unsettled_in_log
 from bridge.link.connection import Link
 from bridge.link.options import NatsOptions

@@ -7,8 +7,8 @@ from typing import get_args
 
 import msgspec
 
-from bridge.books.index_parts import Summary, among, ids_between
-from bridge.books.shares import ROUTINE, share_of_batch
+from bridge.books.index.tables import Summary, among, ids_between
+from bridge.books.portions import ROUTINE, share_of_batch
 from bridge.log.events import BATCH_EVENTS, KINDS, Event, Reason
 from bridge.log.record import sequence_of
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from bridge.books import mailbox_rows
-from bridge.books.index_parts import Summary, among, ids_between, outcome_id
+from bridge.books.index.tables import Summary, among, ids_between, outcome_id
 from bridge.link.streams import Stored
 from bridge.log.events import Event
 from bridge.log.record import Entry, shard_of_message

@@ -15,13 +15,13 @@ from bridge.accounts.keylists import Keylists
 from bridge.books.cache import Cache
 from bridge.books.checkpoint import Checkpoint, books_duty
 from bridge.books.figures import Figures, figures_of
-from bridge.books.follower import Follower
-from bridge.books.index import Index
+from bridge.books.fold import Mirror, Stale
+from bridge.books.index.database import Index
 from bridge.books.journal_reader import JournalReader
-from bridge.books.mirror import Mirror, Stale
-from bridge.books.queries import Queries
+from bridge.books.queries.answers import Queries
 from bridge.books.question_service import QuestionService
 from bridge.books.replica_health import ReplicaWatch
+from bridge.books.shift import Follower
 from bridge.books.sources import Sources
 from bridge.concurrency import background
 from bridge.limits import Limits

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from bridge.books import questions as q
-from bridge.books.index import Index
+from bridge.books.index.database import Index
 from bridge.books.series import moment
 from bridge.limits import Limits
 

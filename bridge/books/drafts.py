@@ -13,10 +13,10 @@ from typing import get_args
 from cachetools import LRUCache
 
 from bridge.books.checkpoint import Checkpoint
-from bridge.books.index import Index
-from bridge.books.index_parts import outcome_id
-from bridge.books.indexed_events import by_label, weights
-from bridge.books.shares import share_of
+from bridge.books.index.database import Index
+from bridge.books.index.events import by_label, weights
+from bridge.books.index.tables import outcome_id
+from bridge.books.portions import share_of
 from bridge.errors import Unreadable
 from bridge.log.events import KINDS, Data, Event, EventLog, ForwardRefusal, is_mail
 from bridge.log.journal import Brief, Note

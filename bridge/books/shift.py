@@ -12,11 +12,11 @@ from bridge import records
 from bridge.accounts.keylists import Keylists
 from bridge.books import delivery_counts
 from bridge.books.account_reader import AccountReader
-from bridge.books.accounting import Accounting
 from bridge.books.audit import Audit
 from bridge.books.checkpoint import Checkpoint
-from bridge.books.index import Index
-from bridge.books.indexed_mail import Held
+from bridge.books.drafts import Accounting
+from bridge.books.index.database import Index
+from bridge.books.index.mail import Held
 from bridge.books.journal_reader import PAGE, JournalReader, Record
 from bridge.books.log_writer import LogWriter
 from bridge.books.mail_reader import MailReader, read_retention

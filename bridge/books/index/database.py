@@ -16,9 +16,9 @@ import msgspec
 
 from bridge.accounts.registry import Account
 from bridge.books import mailbox_rows
-from bridge.books.index_parts import Summary
-from bridge.books.indexed_events import TRAFFIC_STEP_SECONDS, IndexedEvents
-from bridge.books.indexed_mail import IndexedMail
+from bridge.books.index.events import TRAFFIC_STEP_SECONDS, IndexedEvents
+from bridge.books.index.mail import IndexedMail
+from bridge.books.index.tables import Summary
 from bridge.errors import Unreadable
 
 _TRAFFIC_SECONDS = 86_400

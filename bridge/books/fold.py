@@ -11,8 +11,8 @@ import anyio.lowlevel
 
 from bridge.books.account_reader import AccountReader
 from bridge.books.checkpoint import Checkpoint
-from bridge.books.index import Index
-from bridge.books.indexed_events import mark_of
+from bridge.books.index.database import Index
+from bridge.books.index.events import mark_of
 from bridge.books.log_writer import forget_dropped, stored_size
 from bridge.books.mail_reader import header_reader, read_retention
 from bridge.books.rechecking_reader import PAGE

@@ -7,10 +7,10 @@ import msgspec
 
 from bridge.books import questions as q
 from bridge.books import series
-from bridge.books.event_queries import EventQueries
-from bridge.books.index import Index
-from bridge.books.indexed_events import LABELS
-from bridge.books.mailbox_queries import MailboxQueries
+from bridge.books.index.database import Index
+from bridge.books.index.events import LABELS
+from bridge.books.queries.events import EventQueries
+from bridge.books.queries.mailboxes import MailboxQueries
 from bridge.books.series import moment
 from bridge.limits import Limits
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from bridge.books import questions as q
-from bridge.books.index import Index
-from bridge.books.indexed_events import LABELS
+from bridge.books.index.database import Index
+from bridge.books.index.events import LABELS
 from bridge.books.series import REASONS
 from bridge.log.events import Event
 

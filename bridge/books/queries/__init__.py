@@ -1,0 +1,1 @@
+"""The answers to the operator's questions. They only read the index."""
