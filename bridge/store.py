@@ -9,7 +9,7 @@ from bridge.accounts.connections import Connections
 from bridge.accounts.keylists import Keylists
 from bridge.accounts.registry import Account, AliasOf, Registry, part_key
 from bridge.books.bookkeeper import Bookkeeper
-from bridge.books.sources import Sources
+from bridge.books.fold import Sources
 from bridge.concurrency import background, each
 from bridge.errors import StoreError
 from bridge.limits import Limits

@@ -1,1 +1,4 @@
-"""The bookkeeper: one node at a time derives the event log, expires mail and keeps the index."""
+"""The bookkeeper. Every node folds the streams into an index, and one at a time also writes the delivery log.
+
+Read `fold.py`, then `shift.py`, then `judgement.py`. The rest is what those call.
+"""

@@ -1,91 +1,65 @@
-"""Standing by to be the bookkeeper with an index that is kept current, and being it."""
+"""What every node runs: it stands by with an index that is kept current, and takes a shift when it gets the duty."""
 
 import logging
 import sqlite3
-import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import anyio
 
 from bridge.accounts.keylists import Keylists
-from bridge.books.cache import Cache
+from bridge.books import pace
 from bridge.books.checkpoint import Checkpoint, books_duty
-from bridge.books.figures import Figures, figures_of
-from bridge.books.fold import Mirror, Stale
-from bridge.books.index.database import Index
-from bridge.books.journal_reader import JournalReader
-from bridge.books.queries.answers import Queries
+from bridge.books.fold import Fold, Sources, Stale, outage_pauses
+from bridge.books.index.database import Cache
+from bridge.books.queries.answers import Figures, Queries, figures_of, indexes_for_questions
 from bridge.books.question_service import QuestionService
 from bridge.books.replica_health import ReplicaWatch
-from bridge.books.shift import Follower
-from bridge.books.sources import Sources
+from bridge.books.shift import Shift
 from bridge.concurrency import background
 from bridge.limits import Limits
 from bridge.link.duty import Deposed
-from bridge.link.tail import WentBack
 from bridge.mail.presence import Presence
 
 log = logging.getLogger(__name__)
-
-_ROUND_SECONDS = 0.25
-_STANDBY_SECONDS = 1.0
-# A node that has a long rebuild ahead leaves this much time to one whose index is current.
-_HEAD_START_SECONDS = 2.0
-# When a round takes this long, the journal's notes are set aside meanwhile.
-_HELD_UP_SECONDS = 1.0
-_PROGRESS_SECONDS = 10
-
-
-async def _close(part: Mirror | JournalReader | Follower) -> None:
-    with anyio.move_on_after(1, shield=True):
-        await part.close()
-
-
-@contextmanager
-def _stale_if_cut_back() -> Iterator[None]:
-    try:
-        yield
-    except WentBack as cut:
-        raise Stale(str(cut)) from cut
 
 
 class Bookkeeper:
     def __init__(self, sources: Sources, limits: Limits) -> None:
         self._sources = sources
         self._limits = limits
-        self._faults = sources.link.faults
         self._keylists = Keylists(sources.registry_records, sources.registry, limits)
         self._duty = books_duty(sources.link)
         self.questions = QuestionService(sources.link, self._duty)
         self.replicas = ReplicaWatch(sources.link)
-        # Set while this node is the bookkeeper, once its index has caught up.
-        self.follower: Follower | None = None
+        # Set while this node has the duty.
+        self.shift: Shift | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether this node keeps the books and has caught up."""
+        return self.shift is not None and self.shift.ready
 
     async def figures(self, expiring_before: float) -> Figures | None:
-        """None unless this node keeps the books and has caught up."""
-        if (follower := self.follower) is None or not follower.ready:
+        """None unless `is_ready`."""
+        if not ((shift := self.shift) and shift.ready):
             return None
-        async with follower.index.summed() as index:
-            return figures_of(index, follower.checkpoint, expiring_before) if index else None
+        return await shift.index.query(partial(figures_of, shift.index, shift.checkpoint, expiring_before))
 
     async def run(self, cache_file: Path | None = None) -> None:
         sources = self._sources
-        cache = Cache(
-            cache_file, sources.log.source, sources.link.clock.now, lambda i: Queries(i, (), {}, self._limits)
-        )
+        indexes = indexes_for_questions(self._limits)
+        cache = Cache(cache_file, sources.log.source, sources.link.clock.now, indexes)
         while True:
-            # Closing drops what the index has not committed, which may be more than the log has taken.
             try:
                 with closing(cache.open()) as index:
-                    await self._stand_by_and_serve(index)
+                    await self._stand_by_and_serve(Fold(sources, index))
             except Stale as reason:
                 log.info("the bookkeeper's index is built anew: %s", reason)
                 cache.discard()
-                await anyio.sleep(_ROUND_SECONDS)
+                await anyio.sleep(pace.ROUND_SECONDS)
                 continue
             except Deposed:
                 log.info("another node has taken over the books")
@@ -98,70 +72,33 @@ class Bookkeeper:
                 cache.discard()
             await anyio.sleep(1)
 
-    async def _stand_by_and_serve(self, index: Index) -> None:
-        sources, totals = self._sources, dict[str, int]()
-        presence, mirror = Presence(sources.link), Mirror(sources, index)
-        queries = Queries(index, presence, totals, self._limits)
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(_close, mirror)
-            checkpoint = await stack.enter_async_context(self._duty.held(self._standing_by(mirror)))
-            log.debug("this node keeps the books")
-            totals.update(checkpoint.totals)
-            checkpoint.totals = totals
-            journal = JournalReader(sources.journal, index, checkpoint.journal)
-            stack.push_async_callback(_close, journal)
-            async with (
-                self.questions.answering(lambda: self.follower, lambda: mirror.progress, queries),
-                background(partial(self._while_held_up, journal, mirror), self.replicas.run),
-            ):
-                await self._catch_up(mirror, journal, checkpoint)
-                follower = Follower(sources, self._keylists, self._duty, checkpoint, index, journal, presence)
-                stack.push_async_callback(_close, follower)
-                self.follower = follower
-                try:
-                    async with presence.watching():
-                        await self._serve(follower)
-                finally:
-                    self.follower = None
+    async def _stand_by_and_serve(self, fold: Fold) -> None:
+        try:
+            async with self._duty.held(self._standing_by(fold)) as checkpoint:
+                log.debug("this node keeps the books")
+                presence = Presence(self._sources.link)
+                self.shift = Shift(self._sources, self._keylists, self._duty, checkpoint, fold, presence)
+                queries = Queries(fold.index, presence, checkpoint.totals, self._limits)
+                answering = partial(self.questions.serve, self.shift, queries)
+                async with presence.watching(), background(answering, self.replicas.run):
+                    await self.shift.run()
+        finally:
+            self.shift = None
+            with anyio.move_on_after(1, shield=True):
+                await fold.close()
 
     @asynccontextmanager
-    async def _standing_by(self, mirror: Mirror) -> AsyncIterator[None]:
+    async def _standing_by(self, fold: Fold) -> AsyncIterator[None]:
         current = anyio.Event()
 
         async def keep_current() -> None:
             while True:
-                with self._faults.reported("keeping the index current"), _stale_if_cut_back():
-                    await mirror.catch_up(await self._duty.read() or Checkpoint())
+                with outage_pauses(self._sources.link, "keeping the index current"):
+                    await fold.catch_up(await self._duty.read() or Checkpoint())
                     current.set()
-                await anyio.sleep(_STANDBY_SECONDS)
+                await anyio.sleep(pace.STANDBY_SECONDS)
 
         async with background(keep_current):
-            with anyio.move_on_after(_HEAD_START_SECONDS):
+            with anyio.move_on_after(pace.HEAD_START_SECONDS):
                 await current.wait()
             yield
-
-    async def _catch_up(self, mirror: Mirror, journal: JournalReader, checkpoint: Checkpoint) -> None:
-        while True:
-            with self._faults.reported("rebuilding the index"), _stale_if_cut_back():
-                await journal.end()
-                await mirror.catch_up(checkpoint)
-                return await mirror.close()
-            await anyio.sleep(_ROUND_SECONDS)
-
-    async def _serve(self, follower: Follower) -> NoReturn:
-        while True:
-            with self._faults.reported("keeping the books"), _stale_if_cut_back():
-                if await follower.work():
-                    continue
-            await anyio.sleep(_ROUND_SECONDS)
-
-    async def _while_held_up(self, journal: JournalReader, mirror: Mirror) -> None:
-        told_at = time.monotonic()
-        while True:
-            await anyio.sleep(_HELD_UP_SECONDS / 4)
-            if self.follower is None or time.monotonic() - self.follower.round_began > _HELD_UP_SECONDS:
-                with self._faults.reported("setting the journal's notes aside"):
-                    await journal.set_aside()
-            if self.follower is None and time.monotonic() - told_at > _PROGRESS_SECONDS:
-                log.info("the bookkeeper is rebuilding its index: %d%% done", mirror.progress * 100)
-                told_at = time.monotonic()

@@ -1,11 +1,19 @@
 """What one bookkeeper hands to the next: how far it has come, and the counts that the log is too short for."""
 
+import re
+
 import msgspec
 
+from bridge.books.index.events import by_label, weights
+from bridge.books.index.tables import outcome_id
 from bridge.link.connection import Link
 from bridge.link.duty import Duty
+from bridge.log.events import Event, is_mail
+from bridge.log.record import shard_of_message
 from bridge.names import SHARDS
 from bridge.records import Unknown
+
+_MAIL_STREAM = re.compile(rf".*_MAIL_([0-{SHARDS - 1}])")
 
 
 def _per_shard() -> list[int]:
@@ -24,9 +32,9 @@ class Checkpoint(msgspec.Struct):
     totals: dict[str, int] = {}
     # All mail without an outcome was accepted after this time.
     unsettled_since: float = 0.0
-    # For each share of the log, the time of the newest event that has given way.
+    # For each portion of the log, the time of the newest event that has given way.
     trimmed: dict[str, float] = {}
-    # And the log's sequence through which each share has given way.
+    # And the log's sequence through which each portion has given way.
     trimmed_through: dict[str, int] = {}
     # By mailbox: the counts of messages that were delivered more than once.
     redelivered: dict[str, list[tuple[str, str, int]]] = {}
@@ -40,6 +48,26 @@ class Checkpoint(msgspec.Struct):
     # By "<stream> <server>": the sequence of a message that the server lacked and another held.
     lacking: dict[str, int] = {}
     unknown: Unknown = {}
+
+
+def count_batch(checkpoint: Checkpoint, log_seq: int, batch: list[Event]) -> tuple[list[str], list[Event]]:
+    """Adds the log's next batch to the counts. Returns the ids of the mail that it accepts, and its outcomes."""
+    accepted, outcomes = [], []
+    for label, events in by_label(batch).items():
+        checkpoint.totals[label] = checkpoint.totals.get(label, 0) + sum(weights(label, events))
+        if label == "lost":
+            checkpoint.last_loss = events[-1][1].time.timestamp()
+        for _, event in events:
+            if (message := event.data.message) is None:
+                if stream := _MAIL_STREAM.fullmatch(event.data.stream or ""):
+                    checkpoint.settled[int(stream[1])] += event.data.count or 0
+            elif label == "delivery.accepted" and is_mail(event.subject, message):
+                accepted.append(message)
+            elif event.id == outcome_id(message) and is_mail(event.subject, message):
+                checkpoint.settled[shard_of_message(message)] += 1
+                outcomes.append(event)
+    checkpoint.log = log_seq
+    return accepted, outcomes
 
 
 class Losses(msgspec.Struct, frozen=True):

@@ -2,8 +2,6 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
 from typing import Any, Literal, TypeVar
 
 import anyio
@@ -11,17 +9,16 @@ import msgspec
 from nats.aio.msg import Msg
 
 from bridge import records
+from bridge.books import pace
 from bridge.books.checkpoint import Checkpoint
 from bridge.books.queries.answers import Queries
 from bridge.books.questions import Question
-from bridge.books.shift import Follower
+from bridge.books.shift import Shift
 from bridge.errors import StoreError, Unavailable, Unreadable
 from bridge.link.connection import Link
 from bridge.link.duty import Duty
 
 log = logging.getLogger(__name__)
-
-_CATCH_UP_SECONDS = 2.0
 
 A = TypeVar("A", bound=msgspec.Struct)
 
@@ -31,7 +28,7 @@ class NoBooks(Unavailable):
 
 
 class _CatchUp(Question, frozen=True):
-    pass
+    """A question travels under the name of its class, so no such name may change."""
 
 
 _QUESTIONS = {shape.__name__: shape for shape in Question.__subclasses__()}
@@ -48,17 +45,20 @@ class QuestionService:
         self._link = link
         self._duty = duty
         self._subject = link.names.subject("books")
-        self._open: tuple[Callable[[], Follower | None], Callable[[], float], Queries] | None = None
+        self._open: tuple[Shift, Queries] | None = None
 
-    @asynccontextmanager
-    async def answering(
-        self, follower: Callable[[], Follower | None], progress: Callable[[], float], queries: Queries
-    ) -> AsyncIterator[None]:
-        """`follower` gives None while the index is being rebuilt, and `progress` then says how far that has come."""
-        self._open = (follower, progress, queries)
+    async def serve(self, shift: Shift, queries: Queries) -> None:
+        """Answers until it is cancelled."""
+        self._open = (shift, queries)
         try:
-            async with self._link.subscribed(self._subject, self._on_question):
-                yield
+            async with anyio.create_task_group() as answers:
+
+                async def on_question(msg: Msg) -> None:
+                    # nats-py runs one callback at a time, and a question that waits must not hold up the next.
+                    answers.start_soon(self._answer, msg)
+
+                async with self._link.subscribed(self._subject, on_question):
+                    await anyio.sleep_forever()
         finally:
             self._open = None
 
@@ -88,7 +88,7 @@ class QuestionService:
             raise NoBooks("No node answers as the bookkeeper. One takes over within seconds.") from error
         return records.decode(reply.data, _Reply)
 
-    async def _on_question(self, msg: Msg) -> None:
+    async def _answer(self, msg: Msg) -> None:
         reply: _Reply | None = None
         try:
             name, fields = records.decode(msg.data, tuple[str, dict[str, Any]])
@@ -102,7 +102,7 @@ class QuestionService:
                 self._link.faults.report("answering a question", error)
                 return
             except Exception:
-                # nats-py would drop it unseen.
+                # A question must not end the shift.
                 log.exception("the bookkeeper could not answer a question")
         if reply and msg.reply:
             await self._link.tell(msg.reply, records.encode(reply))
@@ -111,14 +111,13 @@ class QuestionService:
         """None unless this node is the bookkeeper. It checks the duty, in case another has taken over."""
         if not (opened := self._open) or not await self._duty.is_ours():
             return None
-        current, progress, queries = opened
-        if (follower := current()) is None or not follower.ready:
-            return _Reply("rebuilding", percent=min(99, int(progress() * 100)))
+        shift, queries = opened
+        if not shift.ready:
+            return _Reply("rebuilding", percent=min(99, int(shift.fold.progress * 100)))
         if isinstance(question, _CatchUp):
             asked_at = time.monotonic()
-            with anyio.move_on_after(_CATCH_UP_SECONDS):
-                while follower.idle_since < asked_at:  # noqa: ASYNC110
+            with anyio.move_on_after(pace.CATCH_UP_SECONDS):
+                while shift.idle_since < asked_at:  # noqa: ASYNC110
                     await anyio.sleep(0.02)
             return _Reply("answered")
-        async with follower.index.summed() as index:
-            return _Reply("answered", queries.answer(question)) if index else None
+        return await shift.index.query(lambda: _Reply("answered", queries.answer(question)))

@@ -1,6 +1,6 @@
 """What can be asked of the books, and the shape of each answer. The operator API serves these as they are."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -43,6 +43,17 @@ Listed = Literal[Filter, "removed"]
 State = Literal[Filter, "idle", "removed"]
 Sort = Literal["depth", "age", "bytes"]
 Window = Literal["10m", "1h", "6h", "24h"]
+# Seconds in all, and in one step.
+WINDOWS: dict[Window, tuple[int, int]] = {
+    "10m": (600, 10),
+    "1h": (3600, 60),
+    "6h": (21_600, 360),
+    "24h": (86_400, 1800),
+}
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 class Question(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

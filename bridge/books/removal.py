@@ -13,7 +13,7 @@ from bridge.mail.mailboxes import Mailboxes
 
 @dataclass(frozen=True, slots=True)
 class _Counts:
-    """What one batch of the log tells of, by mailbox."""
+    """The expired and lost mail in one batch of the log, by mailbox."""
 
     log_seq: int
     until: float
@@ -35,7 +35,7 @@ class Removals:
         counts = _Counts(log_seq, max(event.time for event in failures).timestamp())
         for event in failures:
             assert event.subject and event.data.message
-            # That mail was not found is no reason to delete it where it turns up.
+            # Lost mail may still be on another replica, and is delivered if it turns up.
             if event.data.reason != "lost":
                 self.add(event.subject, event.data.message)
             if event.data.reason == "expired":
@@ -65,6 +65,7 @@ class Removals:
             self._faults.report("counting a wallet's expired or lost mail", error)
 
     async def _delete(self, message: tuple[str, str]) -> None:
+        """If a deletion fails halfway, a restart of NATS brings the message back. The recheck then adds it again."""
         try:
             if await self._mailboxes.find(*message):
                 await self._mailboxes.stream(message[0]).delete(sequence_of(message[1]))

@@ -37,11 +37,11 @@ async def _examine(lacking: dict[str, int], stream: Stream) -> list[Unwell]:
     if state.leader is None:
         return []
     if behind := _behind(state):
-        # A follower that is one write behind is not current either.
+        # NATS calls a follower behind for a single write that is under way, so it gets time to catch up.
         await anyio.sleep(timing.FOLLOWER_LAG_SECONDS)
         behind &= _behind(state := await stream.state())
     short: set[str] = set()
-    # A missing permission has a check of its own. A consumer that is placed on a silent server never answers.
+    # Another check of `doctor` names a missing permission. A consumer that lands on an offline server never answers.
     with suppress(Denied, *[Unavailable] * bool(state.offline)):
         short = {server for server in state.up_to_date if await _lacks(stream, server, lacking)}
         copies = {state.leader or "": 0, **await stream.copies.surplus(state)}

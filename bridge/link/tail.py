@@ -8,7 +8,7 @@ import anyio
 from bridge import timing
 from bridge.errors import StoreError
 from bridge.link.consumers import Consumer
-from bridge.link.streams import Stored, Stream
+from bridge.link.streams import State, Stored, Stream
 
 _RETRY_SECONDS = 0.5
 
@@ -53,6 +53,10 @@ class Tail:
 
     async def end(self) -> int:
         """The leader's last sequence. Raises WentBack if that is before the position."""
+        return (await self.state()).last_seq
+
+    async def state(self) -> State:
+        """The leader's state. Raises WentBack as `end` does."""
         session, position, state = self.stream.link.session, self.position, await self.stream.state()
         if state.last_seq < position and state.leader:
             # A follower with a quicker disk may have been read.
@@ -67,7 +71,7 @@ class Tail:
         if state.last_seq < position:
             await self.move_to(state.last_seq)
             raise WentBack(self.stream.name, state.last_seq)
-        return state.last_seq
+        return state
 
     async def from_now(self) -> Self:
         """Skips to the stream's end."""
@@ -155,6 +159,12 @@ class Tail:
     async def move_to(self, position: int) -> None:
         self.position = position
         await self.close()
+
+    async def resume_at(self, position: int) -> Self:
+        """For a reader that keeps its own position. The consumer is kept if the tail stands there already."""
+        if position != self.position:
+            await self.move_to(position)
+        return self
 
     async def close(self) -> None:
         """Gives up the consumer. A later read makes another."""

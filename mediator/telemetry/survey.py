@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from bridge.books.figures import Figures
+from bridge.books.queries.answers import Figures
 from bridge.books.replica_health import Unwell
 from bridge.concurrency import each
 from bridge.link.streams import call

@@ -1,6 +1,7 @@
 """Paging and cost of the books' queries. Run as a script, it times them on a large index."""
 
 import random
+import sqlite3
 import time
 from typing import get_args
 
@@ -10,7 +11,7 @@ from bridge import records
 from bridge.accounts.registry import Account
 from bridge.books import questions as q
 from bridge.books.index.database import Index
-from bridge.books.queries.answers import Queries
+from bridge.books.queries.answers import Queries, indexes_for_questions
 from bridge.link.connection import Link
 from bridge.link.options import NatsOptions
 from bridge.log.events import BATCH_EVENTS, Data, EventLog
@@ -25,7 +26,7 @@ LIMITS = load_settings(mailbox_max_messages=10).limits
 
 def books(accounts):
     """Five messages and ten events to an account on average, with many ties, and one very busy mailbox."""
-    index, chance, now = Index(), random.Random(1), time.time()
+    index, chance, now = Index(indexes=indexes_for_questions(LIMITS)), random.Random(1), time.time()
     mailboxes = [f"{number:016x}" for number in range(1, accounts + 1)]
     queries = Queries(index, set(mailboxes[::10]), {}, LIMITS)
     entries, events = [], []
@@ -188,7 +189,7 @@ def test_the_largest_pages_fit_the_smallest_server_payload(small):
 
 
 def test_depth_is_worked_back_and_time_before_the_log_is_left_out():
-    index, now = Index(), time.time() // 60 * 60
+    index, now = Index(indexes=indexes_for_questions(LIMITS)), time.time() // 60 * 60
     queries = Queries(index, set(), {}, LIMITS)
     assert queries.answer(q.OverviewQuestion()).traffic == []
     index.mail.add_messages(
@@ -212,6 +213,14 @@ def test_depth_is_worked_back_and_time_before_the_log_is_left_out():
     # The log has nothing about this message, but its mailbox has.
     assert queries.answer(q.TimelineQuestion("7" * 12)).mailbox == BUSY
     assert queries.answer(q.TimelineQuestion("7" * 32, BUSY)).waiting.bytes == 10
+
+
+async def test_a_query_cannot_change_the_index():
+    index = Index()
+    with pytest.raises(sqlite3.OperationalError, match="readonly"):
+        await index.query(lambda: index.set_record(BUSY, 1))
+    index.set_record(BUSY, 1)
+    assert await index.query(lambda: index.has_record(BUSY))
 
 
 if __name__ == "__main__":

@@ -12,26 +12,28 @@ from test_full_log import SMALL, flood
 from test_lost_mail import assert_lost, flip, mail_block, truncate
 
 from bridge.books import questions as q
-from bridge.books.fold import Mirror
+from bridge.books.fold import Fold
 from bridge.books.question_service import NoBooks
+from bridge.concurrency import background
 from bridge.link.streams import call
 from bridge.log.record import sequence_of
-from support.books_tools import BOB, EVE, audited, collect, failures, ids_in, keeping, send
+from support.books_tools import BOB, EVE, audited, collect, failures, ids_in, keeping, reconnected, send
 from support.site import all_events, change_stream, until
 
 
 @pytest.fixture
 def headers_read(monkeypatch):
     """How many mail headers nodes have read to bring their index up to date."""
-    counts, original = [], Mirror._read_mail
+    counts, original = [], Fold.read_mail
 
-    async def counting(self, shard, end):
-        before = self._index.read.mail[shard]
-        more = await original(self, shard, end)
-        counts.append(self._index.read.mail[shard] - before)
+    async def counting(fold, shard, end=None):
+        before = fold.index.read.mail[shard]
+        more = await original(fold, shard, end)
+        if fold.on_mail is None:
+            counts.append(fold.index.read.mail[shard] - before)
         return more
 
-    monkeypatch.setattr(Mirror, "_read_mail", counting)
+    monkeypatch.setattr(Fold, "read_mail", counting)
     return counts
 
 
@@ -94,6 +96,22 @@ async def test_a_node_that_stands_by_takes_over_with_its_index_current(site, hea
         assert await picture(onlooker) == latest
         assert sum(headers_read) == 17
         tasks.cancel_scope.cancel()
+
+
+async def test_a_reconnection_alone_rebuilds_nothing(site, headers_read):
+    server = site.server()
+    async with keeping(site, server.url) as store, site.store(server.url) as onlooker:
+        await traffic(store)
+        async with background(onlooker.bookkeeper.run):
+            await until(lambda: _is(sum(headers_read) == 12))
+            shift = store.bookkeeper.shift
+            server.stop()
+            server.start()
+            await reconnected(store)
+            await send(store, BOB, 1)
+            await until(lambda: _is(sum(headers_read) > 12))
+            await audited(store)
+            assert (store.bookkeeper.shift, sum(headers_read)) == (shift, 13)
 
 
 async def _is(value):
@@ -200,22 +218,22 @@ async def test_counts_of_deliveries_do_not_shrink(site):
     async with keeping(site, url) as store:
         await collect(store, mailbox)
         await audited(store)
-        assert store.bookkeeper.follower.checkpoint.redelivered == {}
+        assert store.bookkeeper.shift.checkpoint.redelivered == {}
 
 
 async def test_a_long_rebuild_shows_its_progress_and_loses_no_outcome(site, monkeypatch, caplog):
-    url, may_finish, original = site.server().url, anyio.Event(), Mirror._read_mail
+    url, may_finish, original = site.server().url, anyio.Event(), Fold.read_mail
     async with site.store(url, books=True) as store:
         mailbox = await send(store, BOB, 60)
         await audited(store)
 
-    async def held_up(self, shard, end):
+    async def held_up(fold, shard, end=None):
         await may_finish.wait()
-        return await original(self, shard, end)
+        return await original(fold, shard, end)
 
-    monkeypatch.setattr(Mirror, "_read_mail", held_up)
-    monkeypatch.setattr("bridge.books.bookkeeper._HEAD_START_SECONDS", 0)
-    monkeypatch.setattr("bridge.books.bookkeeper._PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(Fold, "read_mail", held_up)
+    monkeypatch.setattr("bridge.books.pace.HEAD_START_SECONDS", 0)
+    monkeypatch.setattr("bridge.books.pace.PROGRESS_SECONDS", 0)
     caplog.set_level(logging.INFO)
     async with keeping(site, url) as store:
         journal = store.journal.stream
@@ -238,8 +256,11 @@ async def test_a_long_rebuild_shows_its_progress_and_loses_no_outcome(site, monk
         assert sum(event.kind == "delivery.acknowledged" for event in await all_events(store)) == 60
 
 
-async def test_new_mail_that_outruns_the_first_audit_is_logged_in_order_and_hides_no_loss(site, monkeypatch):
-    server, original, sent = site.server(), Mirror.close, []
+@pytest.mark.parametrize("as_a_standby", [True, False], ids=["before the takeover", "during the takeover"])
+async def test_new_mail_that_outruns_the_first_audit_is_logged_in_order_and_hides_no_loss(
+    site, monkeypatch, as_a_standby
+):
+    server, original, sent = site.server(), Fold.catch_up, []
     async with keeping(site, server.url) as store:
         mailbox = await send(store, BOB, 36, 1000)
         before = await ids_in(store, mailbox)
@@ -247,12 +268,12 @@ async def test_new_mail_that_outruns_the_first_audit_is_logged_in_order_and_hide
     server.kill()
     truncate(mail_block(server, mailbox))
 
-    async def send_after_the_rebuild(self):
-        if 0 < self._index.mail.depth < 36 and not sent:
+    async def send_after_the_rebuild(fold, checkpoint):
+        await original(fold, checkpoint)
+        if 0 < fold.index.mail.depth < 36 and not sent and (store.bookkeeper.shift or as_a_standby):
             sent.append(await send(store, BOB, 32))
-        await original(self)
 
-    monkeypatch.setattr(Mirror, "close", send_after_the_rebuild)
+    monkeypatch.setattr(Fold, "catch_up", send_after_the_rebuild)
     async with keeping(site, server.start().url) as store:
         await assert_lost(store, mailbox, before)
         accepted = [

@@ -1,6 +1,5 @@
 """What the books say when NATS's files are damaged, or something else deletes mail."""
 
-import math
 import shutil
 import signal
 
@@ -8,9 +7,11 @@ import anyio
 import pytest
 
 from bridge.accounts.keylists import Update
-from bridge.books import registry_sweep
-from bridge.books.checkpoint import read_losses
+from bridge.books import pace
+from bridge.books.checkpoint import Checkpoint, read_losses
+from bridge.books.fold import Fold, Sources
 from bridge.books.index.database import Index
+from bridge.books.registry_audit import Sweep
 from bridge.link.streams import Stream, call
 from bridge.names import shard_of
 from support.agent import Agent, letter
@@ -223,7 +224,7 @@ async def test_audits_in_the_midst_of_traffic_find_nothing(site):
         assert await failures(store, "lost") == []
         figures = await store.bookkeeper.figures(0)
         assert (figures.depth, figures.totals["delivery.acknowledged"]) == (120, 360)
-        assert sum(store.bookkeeper.follower.checkpoint.settled) == 360
+        assert sum(store.bookkeeper.shift.checkpoint.settled) == 360
 
 
 async def test_lost_registry_records_are_reported_and_stranded_mail_is_lost_not_expired(site, caplog):
@@ -257,8 +258,8 @@ async def test_a_lost_route_is_mended_after_a_start(site):
 
 
 async def test_the_sweep_reaches_every_account_and_looks_up_only_those_that_lack_a_route(site, monkeypatch):
-    for page in ("_ROUTES_PAGE", "_RECORDS_PAGE", "_MESSAGES_PAGE"):
-        monkeypatch.setattr(registry_sweep, page, 3)
+    for page in ("ROUTES_PAGE", "RECORDS_PAGE", "MESSAGES_PAGE"):
+        monkeypatch.setattr(pace, page, 3)
     async with site.store(site.server().url) as store:
         mailboxes, hashed, index = [], store.registry.hash_name, Index()
         for number in range(20):
@@ -268,15 +269,19 @@ async def test_the_sweep_reaches_every_account_and_looks_up_only_those_that_lack
         await store.remove_account(mailboxes[0])
         await store.records.delete(f"route.{hashed('did:example:7')}")
         await store.records.delete(f"route.{hashed('did:listed:19')}")
-        for seq, mailbox in enumerate(mailboxes):
-            index.set_record(mailbox, seq)
-            index.mail.add_messages(await store.mailboxes.listing(mailbox), math.inf, {})
-        index.drop_record(mailboxes[11])
-        end = (await store.records.stream.state()).last_seq
-        sweep, suspects = registry_sweep.RegistrySweep(store.records, index, end), []
+        fold = Fold(
+            Sources(store.link, store.mailboxes, store.journal, store.log, store.records, store.registry),
+            index,
+        )
+        await fold.catch_up(
+            Checkpoint(mail=[(await shard.state()).last_seq for shard in store.mailboxes.shards])
+        )
+        await store.records.delete(f"account.{mailboxes[11]}")
+        sweep = Sweep(store.records, fold, (await store.records.stream.state()).last_seq)
         while not sweep.finished:
-            suspects += await sweep.next_suspects()
-        assert suspects == [mailboxes[7], mailboxes[19], mailboxes[11]]
+            await sweep.step()
+        assert sweep.suspects == [mailboxes[7], mailboxes[19], mailboxes[11]]
+        assert (index.records, index.has_record(mailboxes[11])) == (19, False)
 
 
 @pytest.mark.logs_errors(r"mediator_MAIL_\d has lost \d+ accepted")

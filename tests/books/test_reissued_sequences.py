@@ -1,9 +1,7 @@
 import time
 
-from bridge.books.checkpoint import Checkpoint
-from bridge.books.drafts import Accounting
+from bridge.books.drafts import Drafts
 from bridge.books.index.database import Index
-from bridge.books.missing import unsettled_in_log
 from bridge.link.connection import Link
 from bridge.link.options import NatsOptions
 from bridge.log.events import Data, EventLog
@@ -20,10 +18,13 @@ async def test_a_lost_message_is_named_though_its_successor_is_acknowledged_befo
     index.events.add_events([accepted], 1)
     index.mail.add_messages([Entry(SUCCESSOR, MAILBOX, 42, now, now + 60, 1, "", "", None)], 60, {})
 
-    accounting = Accounting(index, log, Checkpoint(), lambda *_: None)
-    accounting.settled(MAILBOX, [(SUCCESSOR, now, 1)], "acknowledged", now)
-    for log_seq, batch in enumerate(accounting.take(), 2):
+    reissued = set()
+    drafts = Drafts(index, log, reissued.add)
+    drafts.take_over()
+    drafts.settled(MAILBOX, [(SUCCESSOR, now, 1)], "acknowledged", now)
+    for log_seq, batch in enumerate(drafts.take(), 2):
         index.events.add_events(batch, log_seq)
+        index.mail.follow(batch)
 
-    assert accounting.reissued == {0}
-    assert [(found.id, found.certain) for found in unsettled_in_log(index, 0, 42)] == [(LOST, True)]
+    assert reissued == {0}
+    assert [(found.id, found.certain) for found in index.events.unsettled(0, 42)] == [(LOST, True)]

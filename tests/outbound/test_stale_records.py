@@ -78,7 +78,7 @@ async def test_mail_from_the_future_wakes_a_wallet_whose_socket_is_open(site, st
         dialling(site, store, **fcm.settings),
         site.store(store.link.options.urls[0]) as ahead,
     ):
-        await seen(lambda: store.bookkeeper.follower and store.bookkeeper.follower.ready)
+        await seen(lambda: store.bookkeeper.is_ready)
         with monkeypatch.context() as patch:
             patch.setattr(ahead.link.clock, "now", lambda: time.time() + DAY)
             await ahead.intake.accept(owner, b"one")

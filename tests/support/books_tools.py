@@ -23,8 +23,8 @@ async def audited(store):
         since = time.monotonic()
 
         async def idle(since=since):
-            follower = store.bookkeeper.follower
-            return follower and follower.idle_since > since
+            shift = store.bookkeeper.shift
+            return shift and shift.idle_since > since
 
         await until(idle)
 

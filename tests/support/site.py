@@ -141,21 +141,21 @@ async def books_caught_up(store):
     """Returns when the bookkeeper has compared the streams with the log, and saved how far it has come."""
 
     async def saved():
-        follower, end = store.bookkeeper.follower, (await store.journal.stream.state()).last_seq
+        shift, end = store.bookkeeper.shift, (await store.journal.stream.state()).last_seq
         return (
-            follower
-            and follower.ready
-            and follower.checkpoint.journal == end
-            and await _checkpoint_stored(store, follower)
+            shift
+            and shift.ready
+            and shift.checkpoint.journal == end
+            and await _checkpoint_stored(store, shift)
         )
 
     await until(saved)
 
 
-async def _checkpoint_stored(store, follower):
+async def _checkpoint_stored(store, shift):
     names = store.link.names
     stored = await Stream(store.link, names.stream("STATE")).last(names.subject("state", "books"))
-    return stored.data == records.encode(follower.checkpoint)
+    return stored.data == records.encode(shift.checkpoint)
 
 
 async def streams_of(link):

@@ -31,8 +31,8 @@ ORDER = subprocess.run(
 
 @pytest.fixture(autouse=True)
 def brisk_bookkeeper(monkeypatch):
-    monkeypatch.setattr("bridge.books.shift._SAVE_SECONDS", 0)
-    monkeypatch.setattr("bridge.books.bookkeeper._ROUND_SECONDS", 0.03)
+    monkeypatch.setattr("bridge.books.pace.SAVE_SECONDS", 0)
+    monkeypatch.setattr("bridge.books.pace.ROUND_SECONDS", 0.03)
 
 
 def run_from_page(command, folder):

@@ -5,55 +5,67 @@ it together with how far each stream has been read, so a node that opens it agai
 """
 
 import asyncio
+import hashlib
+import logging
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
 
 import anyio
 import anyio.lowlevel
 import msgspec
 
 from bridge.accounts.registry import Account
-from bridge.books import mailbox_rows
-from bridge.books.index.events import TRAFFIC_STEP_SECONDS, IndexedEvents
+from bridge.books import pace
+from bridge.books.index.events import LABELS, TRAFFIC_STEP_SECONDS, IndexedEvents
 from bridge.books.index.mail import IndexedMail
-from bridge.books.index.tables import Summary
+from bridge.books.index.tables import SCHEMA, Summary
 from bridge.errors import Unreadable
 
-_TRAFFIC_SECONDS = 86_400
-_COMMIT_SECONDS = 5.0
-_SUM_STEP = 200
+log = logging.getLogger(__name__)
 
-_SCHEMA = """
-CREATE TABLE summary (id INTEGER PRIMARY KEY, identity TEXT, data BLOB);
-CREATE TABLE messages (
-    mailbox TEXT, id TEXT, size INT, accepted REAL, expires REAL, deliveries INT,
-    PRIMARY KEY (mailbox, id)
-) WITHOUT ROWID;
-CREATE INDEX messages_by_expiry ON messages (expires);
-CREATE INDEX messages_by_id ON messages (id);
-CREATE TABLE events (
-    position INTEGER PRIMARY KEY, id TEXT UNIQUE, label INT, mailbox TEXT, json TEXT, time REAL
-);
-CREATE TABLE batches (seq INTEGER PRIMARY KEY, share TEXT, bytes INT, time REAL);
-CREATE INDEX batches_by_share ON batches (share, seq);
-CREATE TABLE records (mailbox TEXT PRIMARY KEY, seq INT) WITHOUT ROWID;
-CREATE INDEX records_by_seq ON records (seq);
-CREATE TABLE notes (seq INTEGER PRIMARY KEY, data BLOB);
-"""
+T = TypeVar("T")
+
+_TRAFFIC_SECONDS = 86_400
+# Raise it when a stored value changes its meaning. A changed schema needs no such step.
+_VERSION = 1
+# The exclusive lock keeps a second node out of the file. With the other two settings, a power cut can take the last
+# commits, but cannot leave half of one.
+_PRAGMAS = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+_ACCOUNT_FIELDS = (
+    "blocked",
+    "removed",
+    "is_being_removed",
+    "expired",
+    "lost",
+    "max_messages",
+    "max_bytes",
+    "heard",
+    "generation",
+)
+_SET_ACCOUNT = f"""INSERT INTO mailboxes (id, {", ".join(_ACCOUNT_FIELDS)}) VALUES (?{", ?" * len(_ACCOUNT_FIELDS)})
+    ON CONFLICT DO UPDATE SET {", ".join(f"{field} = excluded.{field}" for field in _ACCOUNT_FIELDS)}"""
 
 
 class Index:
     def __init__(
-        self, now: Callable[[], float] = time.time, db: sqlite3.Connection | None = None, identity: str = ""
+        self,
+        now: Callable[[], float] = time.time,
+        indexes: str = "",
+        db: sqlite3.Connection | None = None,
+        identity: str = "",
     ) -> None:
-        """Temporary without `db`. Raises Unreadable if `db` holds an index of another identity."""
+        """Temporary without `db`. Raises Unreadable if `db` holds an index of another identity.
+
+        `indexes` is SQL that adds to a new database what only the queries need.
+        """
         self.now = now
         self.db = db or sqlite3.connect("", check_same_thread=False)
         self.db.executescript("PRAGMA cache_size = -32768;" + ("" if db else "PRAGMA journal_mode = OFF;"))
         self._identity = identity
-        summary = self._load()
+        summary = self._load(indexes)
         self.read = summary.read
         self.accounts = summary.accounts
         # Accounts' records that the registry holds, those of removed accounts included.
@@ -65,11 +77,10 @@ class Index:
         self._closed = False
         self._committed_at, self._committed_changes = float("-inf"), -1
 
-    def _load(self) -> Summary:
+    def _load(self, indexes: str) -> Summary:
         tables = {name for (name,) in self.db.execute("SELECT name FROM sqlite_master")}
         if not tables:
-            self.db.executescript(_SCHEMA)
-            mailbox_rows.create(self.db)
+            self.db.executescript(SCHEMA + indexes)
             return Summary()
         query = "SELECT data FROM summary WHERE identity = ?"
         if "summary" not in tables or not (row := self.db.execute(query, (self._identity,)).fetchone()):
@@ -84,10 +95,11 @@ class Index:
         self.db.close()
 
     async def commit_if_due(self) -> None:
-        """To be called only where the index holds no outcome that the log does not."""
-        if time.monotonic() - self._committed_at < _COMMIT_SECONDS:
+        """The bookkeeper must first have logged all that it has read."""
+        if time.monotonic() - self._committed_at < pace.COMMIT_SECONDS:
             return
-        async with self.summed():
+        async with self.lock:
+            await self._sum_up()
             oldest = (self.now() - _TRAFFIC_SECONDS) // TRAFFIC_STEP_SECONDS
             for step in [step for step in self.events.traffic if step < oldest]:
                 del self.events.traffic[step]
@@ -106,13 +118,22 @@ class Index:
                 await anyio.to_thread.run_sync(self.db.commit)
         self._committed_at = time.monotonic()
 
-    @asynccontextmanager
-    async def summed(self) -> AsyncIterator["Index | None"]:
-        """Gives the index with its table of mailboxes up to date, or None if it has been closed meanwhile."""
+    async def _sum_up(self) -> None:
+        """Brings the table of mailboxes up to date."""
+        while not self._closed and self.mail.sum_up(pace.PAGE):
+            await anyio.lowlevel.checkpoint()
+
+    async def query(self, ask: Callable[[], T]) -> T | None:
+        """Runs `ask` while SQLite refuses every write. None if the index has been closed meanwhile."""
         async with self.lock:
-            while not self._closed and self.mail.sum_up(_SUM_STEP):
-                await anyio.lowlevel.checkpoint()
-            yield None if self._closed else self
+            await self._sum_up()
+            if self._closed:
+                return None
+            self.db.execute("PRAGMA query_only = ON")
+            try:
+                return ask()
+            finally:
+                self.db.execute("PRAGMA query_only = OFF")
 
     def has_record(self, mailbox: str) -> bool:
         return self.db.execute("SELECT 1 FROM records WHERE mailbox = ?", (mailbox,)).fetchone() is not None
@@ -132,11 +153,70 @@ class Index:
         )
 
     def unowned_after(self, mailbox: str, messages: int) -> tuple[list[str], str | None]:
-        """Of the mailboxes of the next so many messages: those without an account's record, and the last one."""
+        """Looks at a page of messages. Returns their mailboxes that have no account, and where the next page begins."""
         query = """SELECT mailbox, mailbox IN (SELECT mailbox FROM records)
             FROM (SELECT mailbox FROM messages WHERE mailbox > ? ORDER BY mailbox LIMIT ?) GROUP BY mailbox"""
         owned = dict(self.db.execute(query, (mailbox, messages)))
         return [found for found, has_record in owned.items() if not has_record], max(owned, default=None)
 
     def set_account(self, mailbox: str, account: Account) -> None:
-        self.accounts += mailbox_rows.set_account(self.db, mailbox, account)
+        known = self.db.execute("SELECT NOT removed FROM mailboxes WHERE id = ?", (mailbox,)).fetchone()
+        self.db.execute(_SET_ACCOUNT, (mailbox, *(getattr(account, field) for field in _ACCOUNT_FIELDS)))
+        self.accounts += (not account.removed) - bool(known and known[0])
+
+
+class Cache:
+    """The file that keeps the index between starts. It is safe to delete, and dropped at the least doubt."""
+
+    def __init__(self, path: Path | None, store_id: str, now: Callable[[], float], indexes: str) -> None:
+        """Without a path, every index is a temporary one."""
+        self._path = path
+        self._now = now
+        self._indexes = indexes
+        self._identity = hashlib.sha256(
+            repr((_VERSION, store_id, LABELS, SCHEMA, indexes)).encode()
+        ).hexdigest()
+
+    def open(self) -> Index:
+        """What the file holds, or else an empty index."""
+        while path := self._path:
+            try:
+                return self._open(path)
+            except (OSError, sqlite3.OperationalError) as error:
+                self._do_without(error)
+            except (sqlite3.DatabaseError, Unreadable) as error:
+                log.info("the bookkeeper's cache is of no use, and is made anew: %s", error)
+                self.discard()
+        return Index(self._now, self._indexes)
+
+    def _open(self, path: Path) -> Index:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        try:
+            db.executescript(_PRAGMAS)
+            return Index(self._now, self._indexes, db, self._identity)
+        except BaseException:
+            db.close()
+            raise
+
+    def discard(self) -> None:
+        """The index must be closed."""
+        if path := self._path:
+            try:
+                path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
+            except OSError as error:
+                self._do_without(error)
+
+    def failed(self, error: sqlite3.DatabaseError) -> None:
+        """After an error of the index, which is closed by now. A full disk is left to the mail."""
+        self.discard()
+        if isinstance(error, sqlite3.OperationalError):
+            self._do_without(error)
+
+    def _do_without(self, error: Exception) -> None:
+        if self._path:
+            log.warning(
+                "the bookkeeper cannot use %s, so the next start will be slower: %s", self._path, error
+            )
+        self._path = None

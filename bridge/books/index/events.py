@@ -5,18 +5,34 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import get_args
 
+import anyio.lowlevel
 import msgspec
 
+from bridge.books import pace
 from bridge.books.index.tables import Summary, among, ids_between
-from bridge.books.portions import ROUTINE, share_of_batch
-from bridge.log.events import BATCH_EVENTS, KINDS, Event, Reason
-from bridge.log.record import sequence_of
+from bridge.books.judgement import Missing
+from bridge.books.portions import PORTIONS, ROUTINE, portion_of_batch
+from bridge.log.events import BATCH_EVENTS, KINDS, Event, Reason, is_mail
+from bridge.log.record import Entry, sequence_of, shard_of_message
 
 TRAFFIC_STEP_SECONDS = 10
 
 # What an event is counted and filtered as: its reason if it is a failure, otherwise its kind.
 LABELS: tuple[str, ...] = (*(kind for kind in KINDS if kind != "delivery.failed"), *get_args(Reason))
 _LABEL_NUMBERS = {label: number for number, label in enumerate(LABELS)}
+_EVENT = msgspec.json.Decoder(Event)
+
+# Acceptances without an outcome or a waiting message, and whether a later acceptance has the same sequence, which
+# is the first 12 digits of an id. A unary plus stops SQLite from choosing the index of that column.
+_UNSETTLED = """
+SELECT mailbox, substr(id, 1, 32), time, coalesce(json_extract(json, '$.data.bytes'), 0), EXISTS (
+    SELECT 1 FROM events later
+    WHERE later.id > substr(e.id, 1, 12) AND later.id < substr(e.id, 1, 12) || 'g'
+    AND +later.label = :accepted AND +later.position > e.position
+)
+FROM events e WHERE id > :start AND id < :end AND +label = :accepted
+AND NOT EXISTS (SELECT 1 FROM events WHERE id = substr(e.id, 1, 32) || '.outcome')
+AND NOT EXISTS (SELECT 1 FROM messages WHERE id = substr(e.id, 1, 32))"""
 
 
 def by_label(batch: list[Event]) -> dict[str, list[tuple[int, Event]]]:
@@ -51,7 +67,7 @@ class IndexedEvents:
         self.log_bytes = Counter(summary.log_bytes)
         # Events by step of time and label.
         self.traffic = {step: Counter(counts) for step, counts in summary.traffic.items()}
-        # For each share of the log, the time of the newest event that has given way.
+        # For each portion of the log, the time of the newest event that has given way.
         self.trimmed: dict[str, float] = {}
 
     def logged(self, event_ids: Iterable[str]) -> set[str]:
@@ -74,6 +90,24 @@ class IndexedEvents:
         (highest,) = self.db.execute(query, ids_between(shard, 0, None)).fetchone()
         return sequence_of(highest) if highest else 0
 
+    def maybe_logged(self, entries: list[Entry]) -> list[str]:
+        """The ids of those of one shard's messages that can have events. New mail has none, which saves look-ups."""
+        highest = self.highest_logged(shard_of_message(entries[0].id)) if entries else 0
+        return [entry.id for entry in entries if entry.seq <= highest]
+
+    def unsettled(self, shard: int, last_seq: int) -> list[Missing]:
+        """What the log has as accepted, with no outcome, and the index does not have as waiting.
+
+        It is certainly gone if the stream now ends before its sequence, or has given that to a later message.
+        """
+        start, end = ids_between(shard, 0, None)
+        values = {"start": start, "end": end, "accepted": _LABEL_NUMBERS["delivery.accepted"]}
+        return [
+            Missing(mailbox, key, accepted, size, False, bool(reissued) or sequence_of(key) > last_seq)
+            for mailbox, key, accepted, size, reissued in self.db.execute(_UNSETTLED, values)
+            if is_mail(mailbox, key)
+        ]
+
     def logged_deliveries(self, message_ids: Iterable[str]) -> dict[str, int]:
         """The latest attempt that the log has of each of these messages, if it has any."""
         if not (wanted := list(message_ids)):
@@ -95,9 +129,9 @@ class IndexedEvents:
             times = [row[-1] for row in rows]
             self._count_traffic(label, times, weights(label, events))
             newest = max(newest, *times)
-        share = share_of_batch(batch)
-        self.db.execute("INSERT INTO batches VALUES (?, ?, ?, ?)", (log_seq, share, size, newest))
-        self.log_bytes[share] += size
+        portion = portion_of_batch(batch)
+        self.db.execute("INSERT INTO batches VALUES (?, ?, ?, ?)", (log_seq, portion, size, newest))
+        self.log_bytes[portion] += size
         self.read.log, self.read.log_mark = log_seq, mark_of(batch)
 
     def _count_traffic(self, label: str, times: list[float], counts: list[int]) -> None:
@@ -107,27 +141,48 @@ class IndexedEvents:
         for step, count in steps.items():
             self.traffic.setdefault(int(step), Counter())[label] += count
 
-    def batches_through(self, share: str, log_seq: int, limit: int) -> list[int]:
-        query = "SELECT seq FROM batches WHERE share = ? AND seq <= ? ORDER BY seq LIMIT ?"
-        return [seq for (seq,) in self.db.execute(query, (share, log_seq, limit))]
+    def batch_after(self, log_seq: int) -> tuple[int, list[Event]] | None:
+        """The next batch's sequence and events."""
+        (seq,) = self.db.execute("SELECT min(seq) FROM batches WHERE seq > ?", (log_seq,)).fetchone()
+        if seq is None:
+            return None
+        query = "SELECT json FROM events WHERE position >= ?1 AND position < ?1 + ?2 ORDER BY position"
+        return seq, [
+            _EVENT.decode(text) for (text,) in self.db.execute(query, (seq * BATCH_EVENTS, BATCH_EVENTS))
+        ]
 
-    def oldest_batches(self, share: str, size: int) -> list[int]:
-        """As many of a share's oldest batches as make up `size` bytes."""
+    def oldest_batches(self, portion: str, size: int) -> list[int]:
+        """As many of a portion's oldest batches as make up `size` bytes."""
         batches = []
         for seq, used in self.db.execute(
-            "SELECT seq, bytes FROM batches WHERE share = ? ORDER BY seq", (share,)
+            "SELECT seq, bytes FROM batches WHERE portion = ? ORDER BY seq", (portion,)
         ):
             batches.append(seq)
             if (size := size - used) <= 0:
                 break
         return batches
 
-    def drop_batch(self, log_seq: int) -> int:
+    async def forget_dropped(self, first_seq: int, trimmed_through: dict[str, int]) -> None:
+        """Forgets what JetStream has aged out, and what another bookkeeper has trimmed."""
+        query = "SELECT seq FROM batches WHERE portion = ? AND seq <= ? ORDER BY seq LIMIT ?"
+        for portion in (ROUTINE, *PORTIONS):
+            through = max(first_seq - 1, trimmed_through.get(portion, 0))
+            while gone := [seq for (seq,) in self.db.execute(query, (portion, through, pace.PAGE))]:
+                await self.forget(gone)
+
+    async def forget(self, batches: list[int]) -> None:
+        rows = 0
+        for seq in batches:
+            if (rows := rows + 1 + self._drop_batch(seq)) >= pace.PAGE:
+                rows = 0
+                await anyio.lowlevel.checkpoint()
+
+    def _drop_batch(self, log_seq: int) -> int:
         """Returns how many events it held."""
-        query = "DELETE FROM batches WHERE seq = ? RETURNING share, bytes, time"
-        for share, size, newest in self.db.execute(query, (log_seq,)).fetchall():
-            self.log_bytes[share] -= size
-            self.trimmed[share] = max(self.trimmed.get(share, 0.0), newest)
+        query = "DELETE FROM batches WHERE seq = ? RETURNING portion, bytes, time"
+        for portion, size, newest in self.db.execute(query, (log_seq,)).fetchall():
+            self.log_bytes[portion] -= size
+            self.trimmed[portion] = max(self.trimmed.get(portion, 0.0), newest)
         query = "DELETE FROM events WHERE position >= ?1 AND position < ?1 + ?2"
         return self.db.execute(query, (log_seq * BATCH_EVENTS, BATCH_EVENTS)).rowcount
 
@@ -139,7 +194,7 @@ class IndexedEvents:
         # The shards are read side by side, so a log that has dropped nothing need not begin with its oldest event.
         begun = min(time for _, time in first) if first[0][0] == BATCH_EVENTS else first[0][1]
 
-        def since(*shares: str) -> float:
-            return max(float(begun), *(self.trimmed.get(share, 0.0) for share in shares))
+        def since(*portions: str) -> float:
+            return max(float(begun), *(self.trimmed.get(portion, 0.0) for portion in portions))
 
         return since(ROUTINE), since("undelivered", "lost")

@@ -4,16 +4,28 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 
 import msgspec
 
-from bridge.books import mailbox_rows
 from bridge.books.index.tables import Summary, among, ids_between, outcome_id
+from bridge.books.judgement import Missing
 from bridge.link.streams import Stored
 from bridge.log.events import Event
 from bridge.log.record import Entry, shard_of_message
 
 AGE_STEP_SECONDS = 60
+
+# Neighbouring messages that were delivered equally often: the first and last id, cut to 12 digits, and that count.
+Run = tuple[str, str, int]
+# These keep the checkpoint under about 60 kB. Beyond them, only the node's cache and the log know the counts.
+_RUNS = 1200
+_RUNS_OF_MAILBOX = 40
+
+_SUM_UP = """UPDATE mailboxes SET (depth, bytes, oldest, next_expiry, deliveries) = (
+    SELECT count(*), coalesce(sum(size), 0), min(accepted), min(expires), coalesce(max(deliveries), 0)
+    FROM messages WHERE mailbox = mailboxes.id
+) WHERE id IN (SELECT value FROM json_each(?))"""
 
 
 @dataclass(slots=True)
@@ -35,9 +47,10 @@ class IndexedMail:
         # Waiting messages by the minute of their acceptance.
         self.ages = Counter(summary.ages)
         self.redeliveries = 0
-        # Mailboxes whose counts of deliveries the checkpoint has, and those for which it must take them anew.
-        self.repeated: set[str] = set()
-        self.recounted: set[str] = set()
+        # Mailboxes that have runs in the checkpoint, and those whose runs must be worked out again.
+        self._repeated: set[str] = set()
+        self._recounted: set[str] = set()
+        # Mailboxes whose row of sums is out of date.
         self._unsummed: set[str] = set()
 
     @property
@@ -65,15 +78,13 @@ class IndexedMail:
         self.db.executemany("INSERT OR FAIL INTO messages VALUES (?, ?, ?, ?, ?, ?)", rows)
         self._count(((e.mailbox, e.id, e.size, e.accepted) for e in entries), 1)
 
-    def remove_messages(self, mailbox: str, message_ids: list[str]) -> set[str]:
-        """Returns the ids that were there."""
-        query = """DELETE FROM messages
-            WHERE mailbox = ? AND id IN (SELECT value FROM json_each(?)) RETURNING id, size, accepted"""
-        rows = self.db.execute(query, (mailbox, msgspec.json.encode(message_ids).decode())).fetchall()
-        self._count(((mailbox, key, size, accepted) for key, size, accepted in rows), -1)
-        if mailbox in self.repeated:
-            self.recounted.add(mailbox)
-        return {message_id for message_id, _, _ in rows}
+    def between(self, shard: int, after: int, through: int) -> dict[str, Missing]:
+        """The waiting mail of these sequences, by id."""
+        query = "SELECT mailbox, id, accepted, size FROM messages WHERE id > ? AND id < ?"
+        rows = self.db.execute(query, ids_between(shard, after, through))
+        return {
+            key: Missing(mailbox, key, accepted, size, True, True) for mailbox, key, accepted, size in rows
+        }
 
     def _count(self, messages: Iterable[tuple[str, str, int, float]], sign: int) -> None:
         for mailbox, message_id, size, accepted in messages:
@@ -86,20 +97,25 @@ class IndexedMail:
             else:
                 self.ages.pop(minute, None)
 
-    def apply(self, batch: list[Event]) -> None:
-        """Does to the waiting mail what the bookkeeper that wrote these events did to its own."""
+    def follow(self, batch: list[Event]) -> None:
+        """Removes the mail that these events give an outcome, and takes over their counts of deliveries."""
         if not self.depth:
             return
-        settled = defaultdict(list)
+        settled, delivered = [], defaultdict(list)
         for event in batch:
             if not (event.subject and (message := event.data.message)):
                 continue
-            if event.id == outcome_id(message):
-                settled[event.subject].append(message)
-            elif event.data.attempt and event.kind == "delivery.delivered":
-                self.raise_deliveries(event.subject, message, message, event.data.attempt)
-        for mailbox, message_ids in settled.items():
-            self.remove_messages(mailbox, message_ids)
+            if event.data.attempt and event.kind == "delivery.delivered":
+                delivered[event.data.attempt].append(message)
+            elif event.id == outcome_id(message):
+                settled.append(message)
+        for attempt, message_ids in delivered.items():
+            self.raise_deliveries(message_ids, attempt)
+        if settled:
+            query = """DELETE FROM messages
+                WHERE id IN (SELECT value FROM json_each(?)) RETURNING mailbox, id, size, accepted"""
+            self._count(rows := among(self.db, query, settled).fetchall(), -1)
+            self._recounted |= self._repeated.intersection(row[0] for row in rows)
 
     def count_deliveries(self, mailbox: str, message_ids: list[str]) -> dict[str, int]:
         """Counts one more delivery of each waiting message, and returns the new counts."""
@@ -109,13 +125,47 @@ class IndexedMail:
         counts = dict(self.db.execute(query, (mailbox, msgspec.json.encode(message_ids).decode())))
         if repeated := sum(count > 1 for count in counts.values()):
             self.redeliveries += repeated
-            self.recounted.add(mailbox)
+            self._recounted.add(mailbox)
         return counts
 
-    def raise_deliveries(self, mailbox: str, first_id: str, last_id: str, count: int) -> None:
+    def raise_deliveries(self, message_ids: list[str], count: int) -> None:
+        query = """UPDATE messages SET deliveries = ?2
+            WHERE id IN (SELECT value FROM json_each(?1)) AND deliveries < ?2 RETURNING mailbox"""
+        rows = self.db.execute(query, (msgspec.json.encode(message_ids).decode(), count))
+        self._unsummed.update(mailbox for (mailbox,) in rows)
+
+    def record_deliveries(self, runs: dict[str, list[Run]]) -> None:
+        """Brings the checkpoint's counts of repeated deliveries up to date. The log tells only of the first few.
+
+        A wallet that acknowledges nothing gets the same messages each time, so a mailbox's counts form a few runs.
+        """
+        if not self._recounted:
+            return
+        room = _RUNS - sum(map(len, runs.values()))
+        query = "SELECT substr(id, 1, 12), deliveries FROM messages WHERE mailbox = ? ORDER BY id"
+        while self._recounted:
+            mailbox = self._recounted.pop()
+            room += len(runs.pop(mailbox, ()))
+            found: list[Run] = []
+            for count, group in groupby(
+                self.db.execute(query, (mailbox,)) if room else (), lambda row: row[1]
+            ):
+                if count > 1 and len(found) < min(room, _RUNS_OF_MAILBOX):
+                    ids = [start for start, _ in group]
+                    found.append((ids[0], ids[-1], count))
+            if found:
+                runs[mailbox] = found
+                room -= len(found)
+        self._repeated = set(runs)
+
+    def restore_deliveries(self, runs: dict[str, list[Run]]) -> None:
         query = "UPDATE messages SET deliveries = ?4 WHERE mailbox = ?1 AND id BETWEEN ?2 AND ?3 AND deliveries < ?4"
-        if self.db.execute(query, (mailbox, first_id, last_id, count)).rowcount:
-            self._unsummed.add(mailbox)
+        for mailbox, of_mailbox in runs.items():
+            self.db.executemany(
+                query, [(mailbox, first, f"{last}g", count) for first, last, count in of_mailbox]
+            )
+        self._unsummed.update(runs)
+        self._recounted.update(runs)
 
     def unread_after(self, shard: int, seq: int) -> None:
         """Forgets the shard's later mail, so that it is read again."""
@@ -182,5 +232,11 @@ class IndexedMail:
         if not self._unsummed:
             return False
         mailboxes = [self._unsummed.pop() for _ in range(min(limit, len(self._unsummed)))]
-        mailbox_rows.sum_up(self.db, mailboxes)
+        # Mail can be read before its account is. Until then the row counts as no account.
+        among(
+            self.db,
+            "INSERT OR IGNORE INTO mailboxes (id, removed) SELECT value, 1 FROM json_each(?)",
+            mailboxes,
+        )
+        among(self.db, _SUM_UP, mailboxes)
         return bool(self._unsummed)

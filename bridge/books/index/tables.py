@@ -1,4 +1,4 @@
-"""What the tables of the index share: how far they have been read, their sums, and the ranges of ids."""
+"""The index's tables, what is stored beside them, and the form of the ids by which they are searched."""
 
 import sqlite3
 from collections.abc import Iterable
@@ -8,11 +8,39 @@ import msgspec
 
 from bridge.names import SHARDS
 
+SCHEMA = """
+CREATE TABLE summary (id INTEGER PRIMARY KEY, identity TEXT, data BLOB);
+CREATE TABLE messages (
+    mailbox TEXT, id TEXT, size INT, accepted REAL, expires REAL, deliveries INT,
+    PRIMARY KEY (mailbox, id)
+) WITHOUT ROWID;
+CREATE INDEX messages_by_expiry ON messages (expires);
+CREATE INDEX messages_by_id ON messages (id);
+CREATE TABLE events (
+    position INTEGER PRIMARY KEY, id TEXT UNIQUE, label INT, mailbox TEXT, json TEXT, time REAL
+);
+CREATE TABLE batches (seq INTEGER PRIMARY KEY, portion TEXT, bytes INT, time REAL);
+CREATE INDEX batches_by_portion ON batches (portion, seq);
+CREATE TABLE records (mailbox TEXT PRIMARY KEY, seq INT) WITHOUT ROWID;
+CREATE INDEX records_by_seq ON records (seq);
+CREATE TABLE notes (seq INTEGER PRIMARY KEY, data BLOB);
+CREATE TABLE mailboxes (
+    id TEXT PRIMARY KEY, blocked INT DEFAULT 0, removed INT DEFAULT 0, is_being_removed INT DEFAULT 0,
+    expired INT DEFAULT 0, lost INT DEFAULT 0, max_messages INT, max_bytes INT, heard REAL, generation INT,
+    depth INT DEFAULT 0, bytes INT DEFAULT 0, oldest REAL, next_expiry REAL, deliveries INT DEFAULT 0
+) WITHOUT ROWID;
+CREATE INDEX mailboxes_by_depth ON mailboxes (depth, id);
+CREATE INDEX mailboxes_by_bytes ON mailboxes (bytes, id);
+CREATE INDEX mailboxes_by_age ON mailboxes (oldest, id);
+CREATE INDEX mailboxes_by_deliveries ON mailboxes (deliveries, id) WHERE deliveries > 0;
+"""
+
 
 class Read(msgspec.Struct):
     """Through which sequence each stream has been read into the index."""
 
     log: int = 0
+    # Tells the last batch that was read from another under the same sequence.
     log_mark: str = ""
     registry: int = 0
     mail: list[int] = msgspec.field(default_factory=lambda: [0] * SHARDS)
@@ -39,7 +67,10 @@ def outcome_id(message_id: str) -> str:
 
 
 def ids_between(shard: int, after: int, through: int | None) -> tuple[str, str]:
-    """Exclusive bounds for the ids of these sequences' messages, and of their events."""
+    """Exclusive bounds for the ids of these sequences' messages, and of their events.
+
+    An id begins with one hexadecimal digit of shard and eleven of sequence, and "g" sorts after every such digit.
+    """
     return f"{shard:x}{after:011x}g", f"{shard:x}g" if through is None else f"{shard:x}{through:011x}g"
 
 

@@ -1,22 +1,26 @@
 """Answers about the log. A page walks one index from a position, so it costs the same however long the log is."""
 
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from bridge.books import questions as q
 from bridge.books.index.database import Index
 from bridge.books.index.events import LABELS
-from bridge.books.series import REASONS
-from bridge.log.events import Event
+from bridge.log.events import Event, Reason
 
-# Every index costs time for each event, so none serves a mailbox's events of one type, or a follower's filter.
-# Such a page looks at this many events, and may then come back short.
+REASONS: tuple[Reason, ...] = get_args(Reason)
+EVENT_INDEXES = """
+CREATE INDEX events_of_mailbox ON events (mailbox, time);
+CREATE INDEX events_of_label ON events (label, time);
+"""
+# Every SQLite index slows down logging. So there is none for one mailbox's events of one type, or for a filter with
+# `after`. Such a page looks at this many events, and may then come back short.
 SCANNED_EVENTS = 5000
 
 _ENDLESS = 2**62
 _ROWS = "SELECT time, position, label, mailbox FROM events"
-# An event of a later version has none.
+# An event of a later version has no label.
 _EVERY_LABEL = [*range(len(LABELS)), None]
 _EVENT = msgspec.json.Decoder(Event)
 
@@ -32,14 +36,8 @@ def _labels(question: q.EventsQuestion) -> list[int]:
 
 
 class EventQueries:
-    """Made while the index is still empty, because it adds the indexes that only questions need."""
-
     def __init__(self, index: Index) -> None:
         self._db = index.db
-        self._db.executescript("""
-            CREATE INDEX IF NOT EXISTS events_of_mailbox ON events (mailbox, time);
-            CREATE INDEX IF NOT EXISTS events_of_label ON events (label, time);
-        """)
 
     def of_message(self, beginning: str) -> list[q.Logged]:
         """The events of the message whose id begins so, oldest first."""
@@ -72,7 +70,7 @@ class EventQueries:
         return q.EventPage(page, found[limit - 1] if len(found) > limit else gave_up_at, end, total)
 
     def _after(self, position: int, count: int) -> list[Any]:
-        """In the order of logging, in which a follower can miss nothing."""
+        """In the order of logging, so that whoever follows the log misses nothing."""
         return self._db.execute(
             f"{_ROWS} WHERE position > ? ORDER BY position LIMIT ?", (position, count)
         ).fetchall()

@@ -9,13 +9,14 @@ import msgspec
 
 from bridge.books import questions as q
 from bridge.books.index.database import Index
-from bridge.books.series import moment
+from bridge.books.questions import moment
 from bridge.limits import Limits
 
 _COLUMNS = """id, depth, bytes, oldest, (SELECT max(id) FROM messages WHERE mailbox = mailboxes.id), next_expiry,
     deliveries, expired, lost, max_messages, max_bytes, heard, blocked, removed"""
 _EXISTS = "(depth > 0 OR is_being_removed OR NOT removed)"
 _UNFINISHED = "removed AND (depth > 0 OR is_being_removed)"
+_UNATTENDED = f"depth > 0 AND deliveries < {q.UNACKNOWLEDGED_DELIVERIES} AND NOT blocked AND NOT removed"
 _ENDLESS = 2**62
 
 
@@ -40,32 +41,33 @@ _HEARD_BEFORE = _Walk(
 )
 
 
-class MailboxQueries:
-    """Made while the index is still empty, because it adds the indexes that only questions need."""
+def _filled(limits: Limits, least: float) -> str:
+    """SQL for a mailbox's `fill`. It must round as `_described` does."""
+    return f"""max(1.0 * depth / coalesce(max_messages, {limits.mailbox_messages}),
+        1.0 * bytes / coalesce(max_bytes, {limits.mailbox_bytes})) >= {least}"""
 
+
+def mailbox_indexes(limits: Limits) -> str:
+    return f"""
+        CREATE INDEX mailboxes_blocked ON mailboxes (depth, id) WHERE blocked;
+        CREATE INDEX mailboxes_unfinished ON mailboxes (depth, id) WHERE {_UNFINISHED};
+        CREATE INDEX mailboxes_full ON mailboxes (depth, id) WHERE {_filled(limits, 1)};
+        CREATE INDEX mailboxes_near_limit ON mailboxes (depth, id) WHERE {_filled(limits, q.NEAR_LIMIT)};
+        CREATE INDEX mailboxes_unattended ON mailboxes (oldest, id) WHERE {_UNATTENDED};
+        CREATE INDEX mailboxes_by_expiry ON mailboxes (next_expiry, id) WHERE next_expiry IS NOT NULL;
+        CREATE INDEX mailboxes_by_heard ON mailboxes (heard, id) WHERE NOT removed AND NOT blocked;
+        CREATE INDEX mailboxes_by_generation ON mailboxes (generation) WHERE NOT removed;
+    """
+
+
+class MailboxQueries:
     def __init__(self, index: Index, live: Collection[str], limits: Limits) -> None:
         self._index, self._db, self._live, self._limits = index, index.db, live, limits
         self._soon = min(86_400, limits.retention_seconds / 10)
-        # As `_described` works it out, so that both round alike.
-        fill = f"""max(1.0 * depth / coalesce(max_messages, {limits.mailbox_messages}),
-            1.0 * bytes / coalesce(max_bytes, {limits.mailbox_bytes}))"""
-        full, near_limit = f"{fill} >= 1", f"{fill} >= {q.NEAR_LIMIT}"
-        unattended = (
-            f"depth > 0 AND deliveries < {q.UNACKNOWLEDGED_DELIVERIES} AND NOT blocked AND NOT removed"
-        )
+        full, near_limit = _filled(limits, 1), _filled(limits, q.NEAR_LIMIT)
+        # SQLite uses a partial index only if the query repeats its condition.
         unacknowledged = f"deliveries > 0 AND deliveries >= {q.UNACKNOWLEDGED_DELIVERIES}"
         self._db.create_function("live", 1, live.__contains__)
-        self._db.executescript(f"""
-            CREATE INDEX IF NOT EXISTS mailboxes_blocked ON mailboxes (depth, id) WHERE blocked;
-            CREATE INDEX IF NOT EXISTS mailboxes_unfinished ON mailboxes (depth, id) WHERE {_UNFINISHED};
-            CREATE INDEX IF NOT EXISTS mailboxes_full ON mailboxes (depth, id) WHERE {full};
-            CREATE INDEX IF NOT EXISTS mailboxes_near_limit ON mailboxes (depth, id) WHERE {near_limit};
-            CREATE INDEX IF NOT EXISTS mailboxes_unattended ON mailboxes (oldest, id) WHERE {unattended};
-            CREATE INDEX IF NOT EXISTS mailboxes_by_expiry ON mailboxes (next_expiry, id)
-                WHERE next_expiry IS NOT NULL;
-            CREATE INDEX IF NOT EXISTS mailboxes_by_heard ON mailboxes (heard, id) WHERE NOT removed AND NOT blocked;
-            CREATE INDEX IF NOT EXISTS mailboxes_by_generation ON mailboxes (generation) WHERE NOT removed;
-        """)
         self._in_state: dict[q.Listed, _Walk] = {
             "removed": _Walk("unfinished", "depth", True, _UNFINISHED),
             "blocked": _Walk("blocked", "depth", True, "blocked"),
@@ -74,11 +76,11 @@ class MailboxQueries:
             "near_limit": _Walk("near_limit", "depth", True, near_limit),
             "expiring": _Walk("by_expiry", "next_expiry", False, "next_expiry <= :soon"),
             "live": _Walk(None, "depth", True, f"id IN (SELECT value FROM json_each(:live)) AND {_EXISTS}"),
-            "waiting": _Walk("unattended", "oldest", False, f"{unattended} AND NOT live(id)"),
+            "waiting": _Walk("unattended", "oldest", False, f"{_UNATTENDED} AND NOT live(id)"),
         }
 
     def _rows(self, walk: _Walk, select: str, cursor: str | None, limit: int, **values: object) -> list[Any]:
-        """`select` is a query with a place for the rows."""
+        """`select` is a query with `{}` in place of its FROM clause and all that follows."""
         beyond, order, start = ("<", "DESC", _ENDLESS) if walk.descending else (">", "ASC", -1)
         key, _, mailbox = (cursor or f"{start}_").partition("_")
         rows = f"""FROM mailboxes {f"INDEXED BY mailboxes_{walk.index}" if walk.index else ""}
@@ -111,7 +113,8 @@ class MailboxQueries:
                 if state == "live"
                 else self._page(self._in_state[state], cursor, limit)
             )
-        # The state's mailboxes are sorted for each page. Most that hold mail are waiting, so those are sifted instead.
+        # A state has few mailboxes, which are sorted anew for each page. `waiting` has many, so there the index of
+        # the wanted order is walked, and other mailboxes are skipped.
         members = self._in_state[state]
         walk = replace(
             ordered, where=members.where, index=ordered.index if state == "waiting" else members.index

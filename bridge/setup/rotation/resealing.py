@@ -54,7 +54,7 @@ async def keep_resealed(store: Store) -> None:
     while True:
         generation = store.keys.current
         await anyio.sleep(SWITCH_SECONDS)
-        if done < generation == store.keys.current and store.bookkeeper.follower:
+        if done < generation == store.keys.current and store.bookkeeper.is_ready:
             with store.link.faults.reported("sealing the registry anew"):
                 manifest = await latest_manifest(store.link)
                 if manifest and manifest.resealed < generation:

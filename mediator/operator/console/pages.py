@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from starlette.exceptions import HTTPException
 
 from bridge.books import questions as q
-from bridge.books.series import WINDOWS
+from bridge.books.questions import WINDOWS
 from mediator.operator import shapes, typed
 from mediator.operator.console import charts
 from mediator.operator.inputs import picked

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 
 from bridge.accounts.records import Account
 from bridge.books import questions as q
-from bridge.books.series import moment
+from bridge.books.questions import moment
 from bridge.log.record import Entry, issued_for, sequence_of
 from mediator.config.sizes import size
 from mediator.didcomm.dids import canonical

@@ -1,7 +1,7 @@
 """What wallets enrol with: invitations, and the generations of the mediator's keys."""
 
 from bridge.books import questions as q
-from bridge.books.series import moment
+from bridge.books.questions import moment
 from bridge.setup.manifest import latest_manifest
 from bridge.setup.rotation.generations import LastUse
 from mediator.config.settings import DAY

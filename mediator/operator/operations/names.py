@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 
 from bridge.accounts.contests import Contest
 from bridge.accounts.records import Holding
-from bridge.books.series import moment
+from bridge.books.questions import moment
 from bridge.concurrency import each
 from mediator.operator import shapes
 from mediator.operator.operations.call import Call, needs

@@ -1,0 +1,48 @@
+"""How often the bookkeeper does what, in seconds, and how much at a time.
+
+Read them as `pace.NAME` when they are needed, so that a test can shorten one.
+"""
+
+from bridge import timing
+
+# The pause after a round that left nothing unread. The checkpoint is saved every few rounds, and the index is
+# committed to its file at every few saves.
+ROUND_SECONDS = 0.25
+SAVE_SECONDS = 1.0
+COMMIT_SECONDS = 5.0
+assert ROUND_SECONDS < SAVE_SECONDS < COMMIT_SECONDS
+# When a round takes this long, the journal's notes are set aside meanwhile.
+HELD_UP_SECONDS = 1.0
+assert ROUND_SECONDS < HELD_UP_SECONDS
+
+# A standby reads on this often. One with a long rebuild ahead leaves the duty to the others for the second time.
+STANDBY_SECONDS = 1.0
+HEAD_START_SECONDS = 2.0
+assert max(STANDBY_SECONDS, timing.DUTY_PING_SECONDS) < HEAD_START_SECONDS
+# How often a rebuild logs its progress.
+PROGRESS_SECONDS = 10.0
+
+# An audit compares counts. A backlog puts it off, but not beyond the second time. A recheck reads every message.
+AUDIT_SECONDS = 2.0
+BUSY_AUDIT_SECONDS = 30.0
+RECHECK_SECONDS = 86_400.0
+assert ROUND_SECONDS < AUDIT_SECONDS < BUSY_AUDIT_SECONDS < RECHECK_SECONDS
+# Expiry leaves mail that a stream's leader lacks to the audit for this long.
+LOOK_AGAIN_SECONDS = 5.0
+assert AUDIT_SECONDS < LOOK_AGAIN_SECONDS
+# How often the retention and the log's size limit are read again.
+LIMITS_SECONDS = 10.0
+
+# A mailbox gets at most one `delivery.waiting` in this time.
+WAITING_PAUSE_SECONDS = 2.0
+assert WAITING_PAUSE_SECONDS < timing.AWAY_SECONDS
+# How long a question waits for the books to catch up. The node that asked must still be listening afterwards.
+CATCH_UP_SECONDS = 2.0
+assert ROUND_SECONDS < CATCH_UP_SECONDS < timing.REQUEST_SECONDS
+
+# How many messages, events or rows are handled between two turns of the event loop.
+PAGE = 200
+# Pages of the pass over the registry. A route is only a header, but a keylist can take hundreds of kilobytes.
+ROUTES_PAGE = 400
+RECORDS_PAGE = 100
+MESSAGES_PAGE = 2000
