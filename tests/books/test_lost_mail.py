@@ -115,6 +115,34 @@ async def test_nats_comes_back_damaged_under_a_running_bookkeeper(site, stop, da
         await assert_lost(store, mailbox, before)
 
 
+async def test_acks_that_refill_a_cut_journal_during_the_rebuild_are_read(site, monkeypatch):
+    server, rebuilding, may_finish, original = site.server(), anyio.Event(), anyio.Event(), Fold.catch_up
+
+    async def held_up(fold, checkpoint):
+        rebuilding.set()
+        await may_finish.wait()
+        await original(fold, checkpoint)
+
+    monkeypatch.setattr(pace, "HEAD_START_SECONDS", 60)
+    async with site.store(server.url, books=True) as store:
+        mailbox = await send(store, BOB, 15)
+        for _ in range(3):
+            await collect(store, mailbox, 1)
+        await audited(store)
+        reached = (await store.journal.stream.state()).last_seq
+        monkeypatch.setattr(Fold, "catch_up", held_up)
+        server.kill()
+        delete(first_block(server.store_dir, "JOURNAL"))
+        server.start()
+        await rebuilding.wait()
+        for _ in range(12):
+            await collect(store, mailbox, 1)
+        assert (await store.journal.stream.state()).last_seq > reached
+        may_finish.set()
+        assert await failures(store, "lost") == []
+        assert (await store.bookkeeper.figures(0)).totals["delivery.acknowledged"] == 15
+
+
 async def test_new_mail_under_the_lost_mails_sequences_hides_nothing(site):
     server = site.server()
     async with site.store(server.url, books=True) as store:
