@@ -1,11 +1,14 @@
 """What can be asked of the books, and the shape of each answer. The operator API serves these as they are."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
 from bridge.log.events import Event, Kind, Reason
+
+_Shape = TypeVar("_Shape", bound=Struct)
 
 # A page of this many events, the largest kind of row, is about 200 KiB.
 PAGE_MAX = 500
@@ -54,6 +57,16 @@ WINDOWS: dict[Window, tuple[int, int]] = {
 
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
+
+
+def published_as(name: str) -> Callable[[type[_Shape]], type[_Shape]]:
+    """Gives a shape another name in the OpenAPI document than it has in the code."""
+
+    def rename(shape: type[_Shape]) -> type[_Shape]:
+        shape.__name__ = name
+        return shape
+
+    return rename
 
 
 class Question(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -166,7 +179,8 @@ class OwnLimits(Struct):
     bytes: int | None
 
 
-class Mailbox(Struct):
+@published_as("Mailbox")
+class MailboxSummary(Struct):
     id: str
     states: Annotated[list[State], Meta(description="Every state that holds, the most urgent first.")]
     depth: int
@@ -187,7 +201,7 @@ class Mailbox(Struct):
 
 
 class MailboxPage(Struct):
-    mailboxes: list[Mailbox]
+    mailboxes: list[MailboxSummary]
     next: str | None
 
 

@@ -39,7 +39,7 @@ def mailbox_id(remote: Remote, name: str) -> str:
     return _holder(remote, name).mailbox
 
 
-def _states(found: q.Mailbox) -> str:
+def _states(found: q.MailboxSummary) -> str:
     return ", ".join(advice.STATES[state].name.lower() for state in advice.states(found))
 
 
@@ -91,7 +91,10 @@ def show(
     path = f"/mailboxes/{holder.mailbox}"
     if not holder.routed:
         print(advice.UNREGISTERED, file=sys.stderr)
-    found, page = remote.get(path, shapes.Account), remote.get(f"{path}/messages", q.MessagePage, limit=limit)
+    found, page = (
+        remote.get(path, shapes.AccountDetails),
+        remote.get(f"{path}/messages", q.MessagePage, limit=limit),
+    )
     if as_json:
         print_json({"mailbox": found, "messages": page.messages, "next": page.next})
         return
@@ -128,7 +131,7 @@ def show(
 
 def _agreed_through(remote: Remote, mailbox_id: str, action: str) -> str:
     """The newest message of those that the operator agreed to delete."""
-    found = remote.get(f"/mailboxes/{mailbox_id}", q.Mailbox)
+    found = remote.get(f"/mailboxes/{mailbox_id}", q.MailboxSummary)
     held = f"{units.counted(found.depth, 'message')} ({size(found.bytes)})"
     consequences = f"The mailbox holds {held}. {actions.CONSEQUENCES[action]}"
     confirm(f"{consequences}\n{action.capitalize()} {mailbox_id}?", yes=False)
@@ -225,7 +228,7 @@ def unheard(
         print(f"To see more, add --cursor {preview.next}", file=sys.stderr)
 
 
-def _print_unheard(remote: Remote, listed: list[q.Mailbox]) -> None:
+def _print_unheard(remote: Remote, listed: list[q.MailboxSummary]) -> None:
     if listed:
         rows = ((m.id, f"{m.depth:,}", size(m.bytes), advice.heard(m, remote.now)) for m in listed)
         print_table(("mailbox", "waiting>", "size>", "last heard"), rows)

@@ -9,14 +9,15 @@ from bridge.books.questions import (
     PAGE_MAX,
     Bookmark,
     Limit,
-    Mailbox,
     MailboxId,
     MailboxPage,
+    MailboxSummary,
     MessageId,
     Overview,
     OwnLimits,
     Position,
     Question,
+    published_as,
 )
 from bridge.limits import MOST_MAILBOX_MESSAGES
 from bridge.webhooks.queue import Attempt
@@ -138,7 +139,8 @@ class Pushing(Struct):
     failure: Annotated[str | None, Meta(description="Why the last push failed, if it did.")]
 
 
-class Account(Mailbox):
+@published_as("Account")
+class AccountDetails(MailboxSummary):
     """A mailbox, with what the registry knows of its account."""
 
     didcomm: Literal["v1", "v2"] | None

@@ -213,7 +213,7 @@ async def test_counts_of_deliveries_do_not_shrink(site):
         async with keeping(site, url, cache) as store:
             await audited(store)
             assert (
-                await store.bookkeeper.questions.ask(q.MailboxQuestion(mailbox), q.Mailbox)
+                await store.bookkeeper.questions.ask(q.MailboxQuestion(mailbox), q.MailboxSummary)
             ).deliveries == 16
     async with keeping(site, url) as store:
         await collect(store, mailbox)

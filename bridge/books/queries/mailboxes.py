@@ -142,7 +142,7 @@ class MailboxQueries:
         count: int = self._db.execute(query, (generation, q.COUNT_MAX)).fetchone()[0]
         return count
 
-    def one(self, mailbox: str) -> q.Mailbox | None:
+    def one(self, mailbox: str) -> q.MailboxSummary | None:
         row = self._db.execute(
             f"SELECT {_COLUMNS} FROM mailboxes WHERE id = ? AND {_EXISTS}", (mailbox,)
         ).fetchone()
@@ -164,7 +164,7 @@ class MailboxQueries:
         heard: float | None,
         blocked: bool,
         removed: bool,
-    ) -> q.Mailbox:
+    ) -> q.MailboxSummary:
         max_messages, max_bytes = (
             own_messages or self._limits.mailbox_messages,
             own_bytes or self._limits.mailbox_bytes,
@@ -181,7 +181,7 @@ class MailboxQueries:
             "live": live,
             "waiting": depth > 0 and not (live or unacknowledged or blocked or removed),
         }
-        return q.Mailbox(
+        return q.MailboxSummary(
             id=mailbox,
             states=[state for state, held in holds.items() if held] or ["idle"],
             depth=depth,

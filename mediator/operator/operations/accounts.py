@@ -39,12 +39,12 @@ async def lookup(call: Call, wanted: shapes.Lookup) -> shapes.Holder:
 
 
 @needs("read")
-async def mailbox(call: Call, question: q.MailboxQuestion) -> shapes.Account:
+async def mailbox(call: Call, question: q.MailboxQuestion) -> shapes.AccountDetails:
     """One mailbox, and how its account collects."""
-    found = await call.ask(question, q.Mailbox)
+    found = await call.ask(question, q.MailboxSummary)
     account = await call.store.registry.account(question.mailbox)
     reach = await reach_of(call.store, question.mailbox)
-    return shapes.Account(
+    return shapes.AccountDetails(
         **msgspec.structs.asdict(found),
         didcomm=("v1" if account.dialect == V1_DIALECT else "v2") if account else None,
         collects=_way_of_collecting(account, reach) if account else None,

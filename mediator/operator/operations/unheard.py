@@ -61,7 +61,7 @@ async def remove_unheard(call: Call, shown: shapes.UnheardRemoval) -> shapes.Unh
 
     async def remove(mailbox: str) -> int | None:
         """How many messages went with it, or None if it stays."""
-        listed = await store.bookkeeper.questions.ask(q.MailboxQuestion(mailbox), q.Mailbox)
+        listed = await store.bookkeeper.questions.ask(q.MailboxQuestion(mailbox), q.MailboxSummary)
         account = await store.registry.account(mailbox, fresh=True)
         if not (listed and account and is_unheard(account)) or "live" in listed.states:
             return None

@@ -1,6 +1,6 @@
 """What an action will do, and what it has done."""
 
-from bridge.books.questions import COUNT_MAX, Mailbox
+from bridge.books.questions import COUNT_MAX, MailboxSummary
 from mediator.operator import shapes
 from mediator.operator.wording.advice import limits
 from mediator.operator.wording.units import counted
@@ -55,7 +55,7 @@ def unheard(preview: shapes.Unheard) -> str:
     return f"{first}{accounts}, holding {counted(preview.depth or 0, 'message')}"
 
 
-def unheard_rows(rows: list[Mailbox]) -> str:
+def unheard_rows(rows: list[MailboxSummary]) -> str:
     return f"{counted(len(rows), 'account')}, holding {counted(sum(row.depth for row in rows), 'message')}"
 
 

@@ -8,7 +8,7 @@ from bridge.books.questions import (
     UNACKNOWLEDGED_DELIVERIES,
     Filter,
     Listed,
-    Mailbox,
+    MailboxSummary,
     Overview,
     State,
 )
@@ -83,13 +83,13 @@ _COLLECTING = {
 }
 
 
-def states(mailbox: Mailbox) -> list[State]:
+def states(mailbox: MailboxSummary) -> list[State]:
     """Those worth naming: a full mailbox is also near its limit."""
     return [state for state in mailbox.states if state != "near_limit" or "full" not in mailbox.states]
 
 
 def findings(
-    account: shapes.Account, now: datetime, *, troubled: bool = False
+    account: shapes.AccountDetails, now: datetime, *, troubled: bool = False
 ) -> list[tuple[str, Explained]]:
     """What to say of an account, each with the name of its colour."""
     found: list[tuple[str, Explained]] = []
@@ -118,7 +118,7 @@ def _failed_push(pushing: shapes.Pushing) -> Explained:
     return Explained("Its phone was not woken", f"The last push failed: {pushing.failure}.", what_to_do)
 
 
-def account_facts(account: shapes.Account, now: datetime) -> dict[str, str]:
+def account_facts(account: shapes.AccountDetails, now: datetime) -> dict[str, str]:
     if account.didcomm is None or account.collects is None:
         return {"Account": "removed"}
     keys = f"key generation {account.key_generation}" if account.key_generation else "imported keys"
@@ -166,7 +166,7 @@ def lost(messages: int) -> str:
     return f"{counted(messages, 'accepted message')} {'was' if messages == 1 else 'were'} lost"
 
 
-def limits(mailbox: Mailbox | shapes.LimitsSet) -> str:
+def limits(mailbox: MailboxSummary | shapes.LimitsSet) -> str:
     own = mailbox.own_limits
     return (
         f"{counted(mailbox.max_messages, 'message')}{'' if own.messages else ' (default)'} and "
@@ -174,7 +174,7 @@ def limits(mailbox: Mailbox | shapes.LimitsSet) -> str:
     )
 
 
-def heard(mailbox: Mailbox, now: datetime) -> str:
+def heard(mailbox: MailboxSummary, now: datetime) -> str:
     if mailbox.heard is None:
         return "not since the upgrade from 0.1.0"
     # The time is noted once a day.
