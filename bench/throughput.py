@@ -20,7 +20,7 @@ from bench.wallets import Wallet, letter
 
 # Per round.
 WALLETS, FORWARDS, POLLS = 150, 3000, 1500
-PUSHES = 500
+LIVE_DELIVERIES = 500
 
 
 async def _phases(run: Run, load: Load, wallets: Sequence[Wallet]) -> dict[str, Cost]:
@@ -67,7 +67,7 @@ async def live(run: Run) -> Figures:
         connection, delays = await Connection.to(running), []
         await socket.send(wallet.go_live())
         await socket.recv()
-        for _ in range(run.scaled(PUSHES)):
+        for _ in range(run.scaled(LIVE_DELIVERIES)):
             envelope, began = await wallet.forward(), time.monotonic()
             posting = asyncio.create_task(connection.post(envelope))
             frame = await socket.recv(decode=False)

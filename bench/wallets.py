@@ -1,4 +1,4 @@
-"""The least that a wallet of each generation of DIDComm must do."""
+"""The least that a wallet of each version of DIDComm must do."""
 
 import os
 from abc import ABC, abstractmethod

@@ -59,11 +59,11 @@ KEYS_SILENCE_SECONDS = 30.0
 assert 2 * KEYS_REPORT_SECONDS < KEYS_LISTEN_SECONDS < STRANDED_SECONDS < KEYS_SILENCE_SECONDS
 
 # Mail that was handed over counts as not received after the first time. So does a live wallet count as away, since a
-# suspended app keeps its socket open. Only later is a push repeated.
+# suspended app keeps its socket open. Only later is a live delivery repeated.
 UNDER_WAY_SECONDS = 5.0
 AWAY_SECONDS = 5.0
-REPEAT_PUSH_SECONDS = 30.0
-assert max(UNDER_WAY_SECONDS, AWAY_SECONDS) < REPEAT_PUSH_SECONDS
+REPEAT_LIVE_SECONDS = 30.0
+assert max(UNDER_WAY_SECONDS, AWAY_SECONDS) < REPEAT_LIVE_SECONDS
 
 # Credo gives up on a pickup after the first time, and on any request after the second.
 CREDO_PICKUP_SECONDS = 10.0

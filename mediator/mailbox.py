@@ -40,7 +40,7 @@ class LiveMail:
     def __aiter__(self) -> AsyncIterator[Mail]:
         return self._feed
 
-    async def push(self, mail: Mail, frame: bytes, send: Callable[[bytes], Awaitable[bool]]) -> bool:
+    async def deliver(self, mail: Mail, frame: bytes, send: Callable[[bytes], Awaitable[bool]]) -> bool:
         """Sends the frame that holds the mail. Only one that was written counts as delivered."""
         began = time.time_ns()
         if written := await send(frame):

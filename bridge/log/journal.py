@@ -35,6 +35,7 @@ class Note(msgspec.Struct, array_like=True):
     """Stored as an array, so a later version may add fields at its end only."""
 
     # An outcome, a refusal, "delivered", "pushed", "granted", "miscounted", or "event" to be logged as it stands.
+    # "pushed" is the stored word for a live delivery. It has nothing to do with phones.
     what: str
     time: _Time
     mailbox: Annotated[str, msgspec.Meta(pattern=MAILBOX_ID)] | None

@@ -20,7 +20,7 @@ from bridge.mail.reader import Reader
 from bridge.mail.redelivery import Deliveries
 from bridge.mail.wakeups import Wakeups
 
-_REMEMBERED_PUSHES = 1000
+_REMEMBERED_REPEATS = 1000
 _RETRY_SECONDS = 1.0
 
 Turn = Callable[[], Awaitable[object]]
@@ -47,8 +47,8 @@ class Feed:
         self._right_at = live.mailboxes.link.clock.now()
         self._outages = 0
         self._wakeup = asyncio.Event()
-        # When each push is due again, and its id. An idle feed holds no queue, since an empty one is large.
-        self._pushed: deque[tuple[float, str]] | None = None
+        # When each message is due again, and its id. An idle feed holds no queue, since an empty one is large.
+        self._repeats: deque[tuple[float, str]] | None = None
 
     def wake(self, seq: int) -> None:
         self._announced = max(self._announced, seq)
@@ -78,16 +78,16 @@ class Feed:
                 self._unsure = True
                 await anyio.sleep(_RETRY_SECONDS)
                 continue
-            with anyio.move_on_after(self._pushed[0][0] - time.monotonic() if self._pushed else None):
+            with anyio.move_on_after(self._repeats[0][0] - time.monotonic() if self._repeats else None):
                 await self._wakeup.wait()
         raise StopAsyncIteration
 
     def handed_over(self, mail: Mail) -> None:
         """Counts and logs the delivery."""
-        again = self._live.deliveries.pushed(mail.entry)
+        again = self._live.deliveries.sent_live(mail.entry)
         if again and self._repeat:
-            self._pushed = self._pushed or deque(maxlen=_REMEMBERED_PUSHES)
-            self._pushed.append((time.monotonic() + timing.REPEAT_PUSH_SECONDS, mail.entry.id))
+            self._repeats = self._repeats or deque(maxlen=_REMEMBERED_REPEATS)
+            self._repeats.append((time.monotonic() + timing.REPEAT_LIVE_SECONDS, mail.entry.id))
 
     async def _still_allowed(self) -> bool:
         if not await self._live.access.holds(self._owner):
@@ -127,14 +127,14 @@ class Feed:
         return None
 
     async def _repeated(self) -> Mail | None:
-        while self._pushed and self._pushed[0][0] <= time.monotonic():
+        while self._repeats and self._repeats[0][0] <= time.monotonic():
             await self._turn()
-            pushed = self._pushed[0][1]
-            page = await self._live.reader.page(self._mailbox, sequence_of(pushed) - 1)
-            self._pushed.popleft()
-            if page and page[0].entry.id == pushed:
+            message_id = self._repeats[0][1]
+            page = await self._live.reader.page(self._mailbox, sequence_of(message_id) - 1)
+            self._repeats.popleft()
+            if page and page[0].entry.id == message_id:
                 return page[0]
-        self._pushed = self._pushed or None
+        self._repeats = self._repeats or None
         return None
 
 

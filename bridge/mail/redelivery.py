@@ -83,8 +83,8 @@ class Deliveries:
         self._keep(mailbox, attempts)
         self._journal.delivered(mailbox, entries, live=False)
 
-    def pushed(self, entry: Entry) -> bool:
-        """Returns whether to push it again. Pushes set nothing aside, since the wallet may only be asleep."""
+    def sent_live(self, entry: Entry) -> bool:
+        """Returns whether to repeat it. Live delivery sets nothing aside, since the wallet may only be asleep."""
         attempts = self.of(entry.mailbox)
         ordinary = attempts.counts.get(entry.id, 0) < ORDINARY_DELIVERIES
         if ordinary:

@@ -50,7 +50,7 @@ class _Recipients(Struct):
     pagination: _Pagination | None = None
 
 
-class Account:
+class RemoteAccount:
     def __init__(self, home: Home, keys: Keys, patience: float) -> None:
         self.patience = patience
         self._home = home

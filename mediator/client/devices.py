@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from mediator.client.account import Account
+from mediator.client.account import RemoteAccount
 from mediator.client.link import read_body
 
 Service = Literal["fcm", "apns"]
@@ -28,7 +28,9 @@ def _protocol(service: str) -> str:
     return f"push-notifications-{service}/1.0/"
 
 
-async def set_device(account: Account, service: Service, token: str | None, platform: str | None) -> None:
+async def set_device(
+    account: RemoteAccount, service: Service, token: str | None, platform: str | None
+) -> None:
     """No token unregisters the device."""
     if service not in get_args(Service):
         raise ValueError(f"The service is 'fcm' or 'apns', not {service!r}.")
@@ -36,7 +38,7 @@ async def set_device(account: Account, service: Service, token: str | None, plat
     await account.ask(_protocol(service) + "set-device-info", body)
 
 
-async def get_device(account: Account) -> Device | None:
+async def get_device(account: RemoteAccount) -> Device | None:
     for service in get_args(Service):
         info = read_body(await account.ask(_protocol(service) + "get-device-info", {}), _DeviceInfo)
         if info.device_token:

@@ -17,12 +17,12 @@ from mediator.net.backoff import retry_after
 from mediator.net.http import cause_of
 
 DELIVERY = PROTOCOLS + PICKUP + "delivery"
-MAX_WAITING_PUSHES = 64
+MAX_WAITING_FRAMES = 64
 HEARTBEAT_SECONDS = 30.0
 CLOSING_SECONDS = 2.0
 
 
-class Pushes:
+class LiveFrames:
     """The frames that have come and are not yet opened."""
 
     def __init__(self, link: Link, socket: aiohttp.ClientWebSocketResponse, on_change: Callable[[], None]):
@@ -51,7 +51,7 @@ class Pushes:
             async for frame in self._socket:
                 if frame.type not in (aiohttp.WSMsgType.TEXT, aiohttp.WSMsgType.BINARY):
                     break
-                if len(self._frames) < MAX_WAITING_PUSHES:
+                if len(self._frames) < MAX_WAITING_FRAMES:
                     self._frames.append(frame.data.encode() if isinstance(frame.data, str) else frame.data)
                 else:
                     self.overflowed = True
@@ -63,21 +63,21 @@ class Pushes:
 
 
 @asynccontextmanager
-async def live(link: Link, http: Http, on_change: Callable[[], None]) -> AsyncIterator[Pushes]:
+async def live(link: Link, http: Http, on_change: Callable[[], None]) -> AsyncIterator[LiveFrames]:
     socket = await _open_socket(http)
-    pushes = Pushes(link, socket, on_change)
-    reader = asyncio.create_task(pushes.read())
+    frames = LiveFrames(link, socket, on_change)
+    reader = asyncio.create_task(frames.read())
     try:
         _, envelope = await link.seal(PICKUP + "live-delivery-change", {"live_delivery": True})
         try:
             with anyio.fail_after(REQUEST_TIMEOUT_SECONDS):
                 await socket.send_str(envelope.decode())
-                await pushes.has_begun.wait()
+                await frames.has_begun.wait()
         except (aiohttp.ClientError, OSError) as error:
             raise Unreachable("The mediator did not confirm live mode.") from error
-        # The answer is a status, or a push that overtook it and that the first fetch brings again.
-        await pushes.take()
-        yield pushes
+        # The answer is a status, or a delivery that overtook it and that the first fetch brings again.
+        await frames.take()
+        yield frames
     finally:
         try:
             with anyio.move_on_after(CLOSING_SECONDS, shield=True):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bridge.concurrency import each
-from mediator.client.account import PICKUP, Account
+from mediator.client.account import PICKUP, RemoteAccount
 from mediator.client.correspondents import Correspondents
 from mediator.client.key_store import Keys
 from mediator.client.link import read_body
@@ -15,9 +15,9 @@ from mediator.didcomm.v2.message import Attachment, Message
 IDS_PER_ACK = 100
 
 
-class Mailbox:
+class RemoteMailbox:
     def __init__(
-        self, account: Account, keys: Keys, correspondents: Correspondents, resolver: Resolver
+        self, account: RemoteAccount, keys: Keys, correspondents: Correspondents, resolver: Resolver
     ) -> None:
         self.account = account
         self._keys = keys

@@ -21,9 +21,9 @@ from mediator.client.errors import WalletError
 from mediator.client.handling import Handlers, Jobs
 from mediator.client.home import Home
 from mediator.client.link import MAX_DELIVERY_MESSAGES
-from mediator.client.live import Pushes, live
+from mediator.client.live import LiveFrames, live
 from mediator.client.mail import Letter, Unreadable, id_of
-from mediator.client.mailbox import Mailbox
+from mediator.client.mailbox import RemoteMailbox
 from mediator.client.transport import BACKOFF
 from mediator.didcomm.errors import BAD_DID, ResolutionBusy
 from mediator.didcomm.v2.message import Attachment
@@ -66,7 +66,7 @@ class _Unopened:
 
 
 class Receiver:
-    def __init__(self, mailbox: Mailbox, handlers: Handlers, memory: Memory, *, once: bool) -> None:
+    def __init__(self, mailbox: RemoteMailbox, handlers: Handlers, memory: Memory, *, once: bool) -> None:
         self._mailbox = mailbox
         self._handlers = handlers
         self._memory = memory
@@ -76,7 +76,7 @@ class Receiver:
         # All that was seen and is not acknowledged, in the mailbox's order, and whether it is junk.
         self._held = dict.fromkeys([] if handlers.on_unreadable else memory.junk, True)
         self._unopened: dict[str, _Unopened] = {}
-        # A push can cross a fetch, and an ack can be lost. Neither should run the handler twice.
+        # A live delivery can cross a fetch, and an ack can be lost. Neither should run the handler twice.
         self._acknowledged: LRUCache[str, bool] = LRUCache(REMEMBERED_IDS)
         self._pass: _Pass | None = None
         self._passed_at = self._holding_since = -inf
@@ -122,13 +122,13 @@ class Receiver:
         account = self._mailbox.account
         link = await account.link()
         try:
-            async with live(link, await home.http(), self._wake.set) as pushes:
-                await self._collect(pushes)
+            async with live(link, await home.http(), self._wake.set) as frames:
+                await self._collect(frames)
         except WalletError as error:
             if not await account.is_outdated(link, error):
                 raise
 
-    async def _collect(self, pushes: Pushes | None) -> None:
+    async def _collect(self, frames: LiveFrames | None) -> None:
         """Does one thing at a time, so that a fetch never names a message that an ack is deleting."""
         jobs = self._jobs
         # Live mode leaves the backlog alone, so it is fetched: after going live, to leave no gap.
@@ -136,21 +136,21 @@ class Receiver:
         while True:
             self._wake.clear()
             now, ack_due = anyio.current_time(), self._ack_due()
-            if not self._pass and ((pushes and pushes.overflowed) or self._pass_due(pushes) <= now):
+            if not self._pass and ((frames and frames.overflowed) or self._pass_due(frames) <= now):
                 self._pass = _Pass(from_start=not self._held)
                 await self._open_again()
             elif ack_due <= now:
                 await self._acknowledge()
             elif self._pass and jobs.wants_more:
-                if pushes:
-                    pushes.overflowed = False
+                if frames:
+                    frames.overflowed = False
                 await self._fetch(self._pass)
-            elif pushes and pushes.are_waiting and not self._pass and not jobs.is_full:
-                await self._take([one for one in await pushes.take() if one.id not in self._acknowledged])
+            elif frames and frames.are_waiting and not self._pass and not jobs.is_full:
+                await self._take([one for one in await frames.take() if one.id not in self._acknowledged])
             elif self._once and not self._pass and jobs.is_done:
                 return
             else:
-                with anyio.move_on_at(ack_due if self._pass else min(ack_due, self._pass_due(pushes))):
+                with anyio.move_on_at(ack_due if self._pass else min(ack_due, self._pass_due(frames))):
                     await self._wake.wait()
 
     def _ack_due(self) -> float:
@@ -160,13 +160,13 @@ class Receiver:
         page_is_done = len(jobs.finished) >= PAGE_SIZE or jobs.is_idle
         return -inf if page_is_done else jobs.first_finished_at + ACK_DELAY_SECONDS
 
-    def _pass_due(self, pushes: Pushes | None) -> float:
+    def _pass_due(self, frames: LiveFrames | None) -> float:
         interval = self._handlers.interval
         if self._once:
             return inf
-        if not pushes:
+        if not frames:
             return self._passed_at + interval
-        # A mediator may hold back pushes while mail stays unacknowledged.
+        # A mediator may hold back live deliveries while mail stays unacknowledged.
         stuck = max(self._passed_at, self._holding_since) + interval if self._held else inf
         return min(stuck, self._passed_at + LIVE_RECHECK_SECONDS)
 

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 from cachetools import LRUCache, TTLCache
 
-from mediator.client.account import Account
+from mediator.client.account import RemoteAccount
 from mediator.client.correspondents import Correspondents
 from mediator.client.discovery import published_by, same_keys, successors
 from mediator.client.errors import NoRoute, Refused, TooLarge, WalletError
@@ -44,7 +44,7 @@ class Sender:
     def __init__(
         self,
         home: Home,
-        account: Account,
+        account: RemoteAccount,
         keys: Keys,
         correspondents: Correspondents,
         abroad: aiohttp.ClientSession,

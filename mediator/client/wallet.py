@@ -11,7 +11,7 @@ import aiohttp
 import anyio
 
 from mediator.client import devices, files
-from mediator.client.account import Account
+from mediator.client.account import RemoteAccount
 from mediator.client.correspondents import Correspondents
 from mediator.client.discovery import MediatorInfo
 from mediator.client.errors import NoRoute, WalletError
@@ -20,7 +20,7 @@ from mediator.client.home import Home
 from mediator.client.key_store import KeyPlace, Keys
 from mediator.client.link import PROTOCOLS
 from mediator.client.mail import Batch, Letter, Sent, Status, Unreadable
-from mediator.client.mailbox import Mailbox
+from mediator.client.mailbox import RemoteMailbox
 from mediator.client.receiving import Memory, Receiver
 from mediator.client.sending import Sender, split_headers
 from mediator.client.transport import REQUEST_TIMEOUT_SECONDS, Nats, with_retries
@@ -40,8 +40,8 @@ class _Parts:
     """What exists only while the wallet is open."""
 
     home: Home
-    account: Account
-    mailbox: Mailbox
+    account: RemoteAccount
+    mailbox: RemoteMailbox
     sender: Sender
     # For hosts that a peer chose.
     abroad: aiohttp.ClientSession
@@ -85,8 +85,8 @@ class Wallet:
             abroad = await stack.enter_async_context(open_session(may_dial, REQUEST_TIMEOUT_SECONDS))
             home = Home(self.url, self._keys, at_home, resolver)
             stack.push_async_callback(home.aclose)
-            account = Account(home, self._keys, self._patience)
-            mailbox = Mailbox(account, self._keys, self._correspondents, resolver)
+            account = RemoteAccount(home, self._keys, self._patience)
+            mailbox = RemoteMailbox(account, self._keys, self._correspondents, resolver)
             sender = Sender(home, account, self._keys, self._correspondents, abroad)
             self._parts = _Parts(home, account, mailbox, sender, abroad, stack.pop_all())
         return self

@@ -1,4 +1,4 @@
-"""The public page: the invitation of each generation of DIDComm, as a QR code and as text."""
+"""The public page: the invitation of each version of DIDComm, as a QR code and as text."""
 
 import base64
 from contextlib import suppress
@@ -45,7 +45,7 @@ _LINKED = msgspec.json.Decoder(_Linked)
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    generation: Literal["v1", "v2"]
+    version: Literal["v1", "v2"]
     # The whole invitation is in the code. Credo can follow a short link, but would fetch it again at every start.
     url: str
     # Other forms, by their heading, for wallets that cannot use the URL.
@@ -53,7 +53,7 @@ class Offer:
 
     @property
     def qr(self) -> str:
-        return _qr(self.url, f"QR code of the DIDComm {self.generation} invitation")
+        return _qr(self.url, f"QR code of the DIDComm {self.version} invitation")
 
 
 @lru_cache(64)

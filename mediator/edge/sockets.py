@@ -1,4 +1,4 @@
-"""DIDComm over WebSocket: requests are answered in turn, and live pushes go out between the answers."""
+"""DIDComm over WebSocket: requests are answered in turn, and live deliveries go out between the answers."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from mediator.edge.frames import Frames
 from mediator.edge.wire import Wire
 from mediator.protocols import problems
 from mediator.protocols.dispatch import Dispatcher
-from mediator.protocols.request import Peer, Pushes, Response
+from mediator.protocols.request import LiveDelivery, Peer, Response
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Sockets:
 
 
 class _Conversation:
-    """The requests and pushes of one socket. Handlers know it as a `Socket`."""
+    """The requests and live deliveries of one socket. Handlers know it as a `Socket`."""
 
     _tasks: TaskGroup
 
@@ -121,22 +121,24 @@ class _Conversation:
     def is_live(self, mailbox: str) -> bool:
         return mailbox in self._live
 
-    async def go_live(self, mailbox: str, pushes: Pushes) -> None:
+    async def go_live(self, mailbox: str, delivery: LiveDelivery) -> None:
         if len(self._live) >= LIVE_ACCOUNTS:
             raise problems.malformed(
                 f"At most {LIVE_ACCOUNTS} accounts can be live on one socket.", "e.p.me.res"
             )
-        await self._tasks.start(self._push, mailbox, pushes)
+        await self._tasks.start(self._deliver_live, mailbox, delivery)
 
     def end_live(self, mailbox: str) -> None:
         if scope := self._live.pop(mailbox, None):
             scope.cancel()
 
-    async def _push(self, mailbox: str, pushes: Pushes, *, task_status: TaskStatus[None]) -> None:
+    async def _deliver_live(
+        self, mailbox: str, delivery: LiveDelivery, *, task_status: TaskStatus[None]
+    ) -> None:
         with anyio.CancelScope() as scope:
-            async with pushes as push_all:
+            async with delivery as deliver_all:
                 self._live[mailbox] = scope
                 task_status.started()
                 # The next message is not read until this one is sent, which bounds what a slow reader costs.
-                await self._peer.share.timed(push_all(self._send_between_answers))
+                await self._peer.share.timed(deliver_all(self._send_between_answers))
                 self._break_off("revoked")

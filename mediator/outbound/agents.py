@@ -143,7 +143,7 @@ class _Envelope(msgspec.Struct):
 
 
 def content_type_of(mail: bytes) -> str:
-    """A mailbox may hold both generations. Only v1 keeps its recipients inside the protected header."""
+    """A mailbox may hold mail of both DIDComm versions. Only v1 keeps its recipients inside the protected header."""
     try:
         envelope = msgspec.json.decode(mail, type=_Envelope)
     except (msgspec.DecodeError, RecursionError):

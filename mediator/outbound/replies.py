@@ -24,7 +24,7 @@ TRIES = 4
 _MOST_AT_ONCE = 2048
 _ROOM_BYTES = 64 * 2**20
 # No client and no host may take more of the room than this.
-_SHARE_BYTES = _ROOM_BYTES // 8
+_ALLOTMENT_BYTES = _ROOM_BYTES // 8
 _BACKOFF = Backoff(0.5, 5, factor=3)
 _PATIENCE_SECONDS = 10
 _STOP_SECONDS = 1.0
@@ -46,14 +46,14 @@ class Replies:
         """
         tried = asyncio.Event()
         size = max(len(envelope), _ROOM_BYTES // min(_MOST_AT_ONCE, spare_connections()))
-        shares = {"all": _ROOM_BYTES, f"host {URL(endpoint).origin()}": _SHARE_BYTES}
+        allotments = {"all": _ROOM_BYTES, f"host {URL(endpoint).origin()}": _ALLOTMENT_BYTES}
         if client:
-            shares[f"client {client}"] = _SHARE_BYTES
-        if any(self._taken[share] >= most for share, most in shares.items()):
+            allotments[f"client {client}"] = _ALLOTMENT_BYTES
+        if any(self._taken[taker] >= most for taker, most in allotments.items()):
             self._drop("too many are under way")
             tried.set()
             return tried
-        taken = Counter(dict.fromkeys(shares, size))
+        taken = Counter(dict.fromkeys(allotments, size))
         self._taken.update(taken)
 
         def finished(task: asyncio.Task[None]) -> None:

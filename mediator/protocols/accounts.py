@@ -30,7 +30,7 @@ class Change:
     add: bool
 
 
-class Account:
+class AccountView:
     __slots__ = ("_forgeable", "_holder", "_store", "mailbox", "record")
 
     def __init__(self, store: Store, instruments: Instruments, holder: Recipient, forgeable: bool) -> None:
@@ -129,14 +129,14 @@ class Accounts:
         """The store's time, which is the one that mail expires by."""
         return self._store.link.clock.now()
 
-    def _account(self, holder: Recipient | None) -> Account | None:
-        return Account(self._store, self._instruments, holder, self._forgeable) if holder else None
+    def _account(self, holder: Recipient | None) -> AccountView | None:
+        return AccountView(self._store, self._instruments, holder, self._forgeable) if holder else None
 
-    async def owned_by(self, name: str) -> Account | None:
+    async def owned_by(self, name: str) -> AccountView | None:
         """The account that this name signs in to. It may be blocked."""
         return self._account(await self._registry.owner(self._registry.hash_name(name)))
 
-    async def receiving_for(self, name: str) -> Account | None:
+    async def receiving_for(self, name: str) -> AccountView | None:
         """The account that mail for this name goes to. It may be blocked."""
         return self._account(await self._registry.recipient(self._registry.hash_name(name)))
 
@@ -146,7 +146,7 @@ class Accounts:
 
     async def open(
         self, name: str, spelling: str, dialect: str, generation: int | None, parts: Mapping[str, object]
-    ) -> Account | None:
+    ) -> AccountView | None:
         """None if the name was given up in a rotation, or belongs to a blocked account."""
         name_hash = self._registry.hash_name(name)
         if self._forgeable and parts:
@@ -170,7 +170,7 @@ class Accounts:
     async def is_redeemed(self, code: str) -> bool:
         return await self._registry.is_redeemed(code)
 
-    def log_refusal(self, reason: Refusal, account: Account | None = None) -> None:
+    def log_refusal(self, reason: Refusal, account: AccountView | None = None) -> None:
         self._store.journal.refused(reason, account.mailbox.id if account else None)
 
 

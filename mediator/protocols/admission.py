@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from mediator.protocols import invitations, rates
-from mediator.protocols.accounts import Account, Change
+from mediator.protocols.accounts import AccountView, Change
 from mediator.protocols.request import Request
 
 # In one request, and in one page of a query.
@@ -18,7 +18,7 @@ async def enrol(
     codes: Sequence[str] = (),
     aliases: Sequence[str] = (),
     parts: Mapping[str, object] | None = None,
-) -> Account | None:
+) -> AccountView | None:
     """The sender's account, opened now if need be. None if the sender may not have one.
 
     `codes` may hold an invitation's. `aliases` are further proven names of the sender, for the allowlist.

@@ -1,4 +1,4 @@
-"""Registering a phone for push (Aries RFCs 0734 and 0699), as far as both generations of DIDComm share it."""
+"""Registering a phone for push (Aries RFCs 0734 and 0699), as far as both versions of DIDComm share it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -58,7 +58,7 @@ async def device_info(request: Request, service: PushService) -> dict[str, Any]:
 def handlers(
     set_info: Callable[[PushService, R], T], get_info: Callable[[PushService, R], T]
 ) -> dict[str, Callable[[R], T]]:
-    """A generation's handlers, by message type."""
+    """The handlers of one version of DIDComm, by message type."""
     return {
         f"{protocol}/{name}": partial(handler, service)
         for service, protocol in PROTOCOLS.items()

@@ -1,4 +1,4 @@
-"""From an envelope to its answer, the same on every transport and for both generations of DIDComm."""
+"""From an envelope to its answer, the same on every transport and for both versions of DIDComm."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.protocols import problems, rates
 from mediator.protocols.deadline import Deadline
 from mediator.protocols.problems import Problem
-from mediator.protocols.request import Conduct, Generation, Peer, Request, Response, Services
+from mediator.protocols.request import Conduct, DidcommVersion, Peer, Request, Response, Services
 from mediator.protocols.shares import SMALL_BYTES, Shares
 
 log = logging.getLogger(__name__)
@@ -29,18 +29,18 @@ _BYTES_PER_FAILURE = 16 * 1024
 
 
 class Dispatcher:
-    """`generations` are asked in order whether an envelope is theirs. The last one takes the rest."""
+    """`versions` are asked in order whether an envelope is theirs. The last one takes the rest."""
 
     def __init__(
         self,
         services: Services,
-        generations: Sequence[Generation],
+        versions: Sequence[DidcommVersion],
         note_keys_used: Callable[[int], None],
     ) -> None:
         self.services = services
         self.shares = Shares(limited=bool(services.settings.rate_limit))
         self.in_flight = 0
-        self._generations = generations
+        self._versions = versions
         self._faults = services.faults
         self._note_keys_used = note_keys_used
         self._most = services.settings.max_requests
@@ -89,13 +89,13 @@ class Dispatcher:
 
     async def _answer(self, envelope: bytes, peer: Peer) -> Response:
         services, request, began = self.services, None, time.time_ns()
-        for generation in self._generations:
-            if generation.recognises(envelope):
+        for version in self._versions:
+            if version.recognises(envelope):
                 break
-        peer.conduct.generation = generation
+        peer.conduct.version = version
         try:
             with self._deadline:
-                request = await generation.open(envelope, peer)
+                request = await version.open(envelope, peer)
                 self._admit(request)
                 response = await request.answer()
             if peer.max_reply_bytes and len(response.body) > peer.max_reply_bytes:
@@ -148,10 +148,10 @@ class Dispatcher:
     def refuse(self, problem: Problem, conduct: Conduct) -> Response:
         """For an envelope that was not opened."""
         self._count(problem)
-        generation = conduct.generation or self._generations[-1]
-        key = (generation, problem.code, problem.comment, problem.retry_after)
+        version = conduct.version or self._versions[-1]
+        key = (version, problem.code, problem.comment, problem.retry_after)
         if (response := self._reports.get(key)) is None:
-            response = self._reports[key] = generation.refusal(problem)
+            response = self._reports[key] = version.refusal(problem)
         return response
 
     def _count(self, problem: Problem) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bridge.errors import MailboxFull, StoreFull
 from mediator.protocols import problems, rates
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.problems import Problem
 from mediator.protocols.request import Request
 
@@ -44,7 +44,7 @@ async def forward(
         raise
 
 
-def _charge(request: Request, account: Account | None, messages: int) -> None:
+def _charge(request: Request, account: AccountView | None, messages: int) -> None:
     limits, client = request.services.rates, request.peer.client
     limits.charge(rates.REQUESTS, client, messages)
     limits.charge(rates.FORWARD_BYTES, client, request.size)

@@ -33,13 +33,13 @@ def wants_binary_frames(first: Opened, dialect: str | None) -> bool:
     return dialect != _IDENTUS_DIALECT if dialect else first.message.is_timed_in_milliseconds
 
 
-def wants_bare_pushes(opened: Opened) -> bool:
+def wants_bare_live_mail(opened: Opened) -> bool:
     """Indicio's didcomm-messaging drops a live `delivery`, and takes only the envelope itself."""
     # What is forgeable gets only what is encrypted to the wallet.
     return opened.channel is not None and not opened.tagless and opened.channel.typ == _INDICIO_AUTHCRYPT_TYPE
 
 
-def wants_backlog_pushed(dialect: str) -> bool:
+def wants_backlog_live(dialect: str) -> bool:
     """Identus never asks for queued mail once it is live on Pickup 3.0."""
     return dialect == _IDENTUS_DIALECT
 

@@ -1,4 +1,4 @@
-"""One envelope and its answer, in the terms that both generations of DIDComm share."""
+"""One envelope and its answer, in the terms that both versions of DIDComm share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
@@ -16,7 +16,7 @@ from mediator.didcomm.resolver import Resolver
 from mediator.keys.identities import Identities
 from mediator.outbound.service import Outbound
 from mediator.protocols import problems
-from mediator.protocols.accounts import Account, Accounts
+from mediator.protocols.accounts import Accounts, AccountView
 from mediator.protocols.problems import Problem
 from mediator.protocols.rates import Rates
 from mediator.protocols.shares import Share
@@ -41,10 +41,10 @@ class Services:
 
 # Writes a frame. Returns false if the socket has gone.
 SendFrame = Callable[[bytes], Awaitable[bool]]
-# Pushes mail, and returns when the account may have no more.
-PushAll = Callable[[SendFrame], Coroutine[None, None, None]]
+# Delivers mail as it arrives, and returns when the account may have no more.
+DeliverAll = Callable[[SendFrame], Coroutine[None, None, None]]
 # Entered to go live.
-Pushes = AbstractAsyncContextManager[PushAll]
+LiveDelivery = AbstractAsyncContextManager[DeliverAll]
 
 
 class Socket(Protocol):
@@ -55,7 +55,7 @@ class Socket(Protocol):
 
     def is_live(self, mailbox: str) -> bool: ...
 
-    async def go_live(self, mailbox: str, pushes: Pushes) -> None: ...
+    async def go_live(self, mailbox: str, delivery: LiveDelivery) -> None: ...
 
     def end_live(self, mailbox: str) -> None: ...
 
@@ -71,8 +71,8 @@ class Conduct:
     """What is known of one connection."""
 
     has_failed: bool = False
-    # That of its last envelope. A wallet may fail on a refusal in the other generation.
-    generation: "Generation | None" = None
+    # The DIDComm version of its last envelope. A wallet may fail on a refusal in the other version.
+    version: "DidcommVersion | None" = None
 
 
 # Those made for every request are structs, which take a tenth of a frozen dataclass's time to make.
@@ -110,7 +110,7 @@ NO_REPLY = Response()
 
 
 class Request(ABC):
-    """An envelope that has been opened. Each generation adds its message, its handlers and its replies."""
+    """An envelope that has been opened. Each version of DIDComm adds its message, its handlers and its replies."""
 
     def __init__(self, services: Services, peer: Peer, size: int, fingerprint: bytes) -> None:
         self.services = services
@@ -148,7 +148,7 @@ class Request(ABC):
     async def refusal(self, problem: Problem) -> Response:
         """The problem report for this message."""
 
-    async def account(self) -> Account:
+    async def account(self) -> AccountView:
         account = await self.services.accounts.owned_by(self.sender_name)
         if account is None:
             raise problems.not_enrolled()
@@ -157,7 +157,7 @@ class Request(ABC):
         await self.signed_in(account)
         return account
 
-    async def signed_in(self, account: Account) -> None:
+    async def signed_in(self, account: AccountView) -> None:
         outbound, mailbox = self.services.outbound, account.mailbox.id
         outbound.heard_from(mailbox, account.record)
         if not self.counts_as_request:
@@ -165,7 +165,7 @@ class Request(ABC):
         await account.note_request(self.sender, self.key_generation)
 
 
-class Generation(Protocol):
+class DidcommVersion(Protocol):
     """DIDComm v1 or v2."""
 
     def recognises(self, envelope: bytes) -> bool: ...

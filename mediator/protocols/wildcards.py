@@ -1,4 +1,4 @@
-"""The patterns of Discover Features, in both generations."""
+"""The patterns of Discover Features, in both versions of DIDComm."""
 
 
 def matches(pattern: str, name: str) -> bool:

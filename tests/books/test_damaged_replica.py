@@ -18,7 +18,7 @@ from mediator.doctor.examination import examine
 from mediator.telemetry.metrics import OF_STORE
 from mediator.telemetry.survey import Survey
 from support.books_tools import BOB, audited, failures, keeping, send
-from support.mail_tools import pushed
+from support.mail_tools import next_live
 from support.nats_server import cluster, url_of
 from support.site import fill, until
 
@@ -128,7 +128,7 @@ async def test_mail_that_the_books_never_knew_is_spared_too_and_reaches_a_live_w
         mailbox, ids = next(iter(mail.values()))
         await store.intake.accept(bob := await recipient_of(store, mailbox), b"after the gap")
         async with store.live.feed(bob, backlog=True, repeat=False) as feed:
-            assert [(await pushed(feed)).entry.id for _ in ids] == ids
+            assert [(await next_live(feed)).entry.id for _ in ids] == ids
         async with background(store.bookkeeper.run):
 
             async def all_are_in_the_books():

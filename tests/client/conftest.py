@@ -3,7 +3,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from mediator.client import Wallet
-from mediator.client.mailbox import Mailbox
+from mediator.client.mailbox import RemoteMailbox
 
 
 @pytest.fixture
@@ -23,12 +23,12 @@ async def wallet(mediator):
 @pytest.fixture
 def pickups(monkeypatch):
     """How many envelopes each delivery-request of the test has brought."""
-    sizes, request = [], Mailbox.request
+    sizes, request = [], RemoteMailbox.request
 
     async def counted(*args, **options):
         reply = await request(*args, **options)
         sizes.append(len(reply.attachments))
         return reply
 
-    monkeypatch.setattr(Mailbox, "request", counted)
+    monkeypatch.setattr(RemoteMailbox, "request", counted)
     return sizes

@@ -9,7 +9,7 @@ import pytest
 from wallet_tools import MODES, NEVER, Inbox, junk, mail, receiving, until, until_waiting
 
 from mediator.client import Refused
-from mediator.client.live import MAX_WAITING_PUSHES
+from mediator.client.live import MAX_WAITING_FRAMES
 from mediator.client.receiving import PAGE_SIZE
 
 
@@ -67,10 +67,10 @@ async def test_a_slow_live_handler_misses_nothing(wallet):
     async with receiving(bob, slow, interval=NEVER):
         await mail(bob, bob, [0])
         await until_waiting(bob, 0)
-        await mail(bob, bob, range(1, 2 * MAX_WAITING_PUSHES))
+        await mail(bob, bob, range(1, 2 * MAX_WAITING_FRAMES))
         release.set()
         await until_waiting(bob, 0)
-    assert inbox == list(range(2 * MAX_WAITING_PUSHES))
+    assert inbox == list(range(2 * MAX_WAITING_FRAMES))
 
 
 @pytest.mark.parametrize(("count", "size"), [(PAGE_SIZE + 5, 0), (4, 550_000)], ids=["many", "large"])

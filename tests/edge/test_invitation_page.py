@@ -41,7 +41,7 @@ def scanned(page):
     return [code.text for code in sorted(codes, key=lambda code: code.position.top_left.y)]
 
 
-def test_the_open_page_offers_both_generations_and_copies_them(page, mediator):
+def test_the_open_page_offers_both_versions_and_copies_them(page, mediator):
     page.goto(mediator.url)
     assert scanned(page) == [mediator.about["v1_invitation_url"], mediator.about["invitation_url"]]
     assert page.evaluate("document.documentElement.scrollWidth") == 320

@@ -117,7 +117,7 @@ def test_one_address_holds_at_most_half_of_the_memory_for_large_envelopes():
 
 
 class Held:
-    """A dispatcher's only generation of DIDComm. It opens no envelope until `release` is set."""
+    """A dispatcher's only version of DIDComm. It opens no envelope until `release` is set."""
 
     def __init__(self):
         settings = SimpleNamespace(rate_limit=0, max_requests=100, envelope_max_bytes=2**20)

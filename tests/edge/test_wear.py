@@ -12,7 +12,7 @@ from support.agent import MEDIATION, Agent, labels, letters
 from support.proxy import Proxy
 
 
-def test_mail_pushed_into_a_socket_that_only_looks_open_arrives_later(mediator, cleanup):
+def test_mail_sent_into_a_socket_that_only_looks_open_arrives_later(mediator, cleanup):
     bob, proxy = Agent.enrolled(mediator), Proxy(mediator.port)
     cleanup.callback(proxy.close)
     bob.go_live(cleanup.enter_context(bob.socket(proxy.port, close_timeout=0)))

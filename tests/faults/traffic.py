@@ -32,7 +32,7 @@ class Traffic:
         self.polling = [self.wallet(f"polling-{number}") for number in range(3)]
         self.polling.append(V1Wallet("polling-v1", *setting).enrol())
         self.polling.append(CredoWallet("polling-credo", *setting).enrol())
-        # A wallet that enrols with mediation 2.0 has its backlog pushed too.
+        # A wallet that enrols with mediation 2.0 has its backlog delivered live too.
         self.live = [LiveWallet(f"live-{number}", *setting).enrol("2.0") for number in range(2)]
         self.implicit = CredoWallet("implicit-credo", *setting).enrol()
         implicit = [self.implicit, SilentWallet("implicit-silent", *setting).enrol()]

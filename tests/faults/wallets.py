@@ -126,7 +126,7 @@ class Wallet(Client):
 
 
 class LiveWallet(Wallet):
-    """Takes pushes and never asks for mail. It keeps a socket for as long as the mediator does."""
+    """Takes live deliveries and never asks for mail. It keeps a socket for as long as the mediator does."""
 
     def has_all(self):
         answer = self.post(self.agent.seal(PICKUP + "status-request"))
@@ -140,9 +140,9 @@ class LiveWallet(Wallet):
                     self.agent.seal(PICKUP + "live-delivery-change", {"live_delivery": True})
                 )
                 socket.send(request.envelope.decode())
-                self._take_pushes(socket, request, opened, stop)
+                self._take_live_mail(socket, request, opened, stop)
 
-    def _take_pushes(self, socket, request, opened, stop):
+    def _take_live_mail(self, socket, request, opened, stop):
         unconfirmed = []
         while not stop.is_set():
             try:

@@ -15,7 +15,7 @@ def test_relay_set_up_and_fetch(enrolled):
     assert (bob.letters(), bob.queued()) == (["a", "b", "c"], 0)
 
 
-def test_bare_pushes_stay_queued_until_they_are_fetched(enrolled):
+def test_bare_live_deliveries_stay_queued_until_they_are_fetched(enrolled):
     alice, bob = enrolled("indicio"), enrolled("indicio")
     bob.listen()
     alice.mail(bob, "a", "b")
@@ -25,7 +25,7 @@ def test_bare_pushes_stay_queued_until_they_are_fetched(enrolled):
     assert (bob.letters(), bob.queued()) == (["a", "b", "a", "b"], 0)
 
 
-def test_pushes_go_on_although_none_is_acknowledged(enrolled):
+def test_live_deliveries_go_on_although_none_is_acknowledged(enrolled):
     alice, bob = enrolled("indicio"), enrolled("indicio")
     bob.listen()
     letters = [f"letter {n}" for n in range(80)]

@@ -6,7 +6,7 @@ from faults import disks
 
 from bridge.errors import StoreError
 from bridge.link.streams import Stream
-from support.mail_tools import drain, enrol, pushed, stuff
+from support.mail_tools import drain, enrol, next_live, stuff
 from support.site import until
 
 LIMIT = {"mailbox_max_messages": 40}
@@ -50,7 +50,7 @@ async def test_a_feed_gets_mail_whose_sequence_was_given_out_before(site, server
                     return (await store.intake.accept(bob, b"new")).receipt
 
             await until(is_stored)
-            mail = await pushed(feed)
+            mail = await next_live(feed)
             assert (mail.payload, mail.entry.seq < 40) == (b"new", True)
 
 

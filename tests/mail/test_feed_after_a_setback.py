@@ -4,7 +4,7 @@ from contextlib import suppress
 from faults import disks
 
 from bridge.errors import StoreError
-from support.mail_tools import enrol, offer, pushed, stuff
+from support.mail_tools import enrol, next_live, offer, stuff
 from support.site import until
 
 
@@ -26,4 +26,4 @@ async def test_a_feed_begun_under_a_clock_that_was_ahead_gets_a_reissued_sequenc
                         return await offer(store, bob, size=77)
 
                 await until(is_stored)
-                assert [len((await pushed(feed)).payload) for _ in range(2)] == [10, 77]
+                assert [len((await next_live(feed)).payload) for _ in range(2)] == [10, 77]

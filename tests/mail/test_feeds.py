@@ -9,7 +9,7 @@ from bridge.concurrency import background
 from bridge.mail.presence import Presence
 from bridge.mail.redelivery import ORDINARY_DELIVERIES
 from bridge.mail.wakeups import Wakeups
-from support.mail_tools import enrol, pushed
+from support.mail_tools import enrol, next_live
 from support.site import all_events, logged, until
 
 ENDINGS = {
@@ -28,11 +28,11 @@ async def test_a_feed_ends_with_its_account_on_another_node_although_no_mail_com
             b.live.feed(carol, backlog=False, repeat=True) as other,
         ):
             with anyio.move_on_after(0.7):
-                pytest.fail(f"the feed gave {await pushed(ended)}")
+                pytest.fail(f"the feed gave {await next_live(ended)}")
             await ENDINGS[ending](a, bob)
-            assert await pushed(ended) is None
+            assert await next_live(ended) is None
             await a.intake.accept(carol, b"still live")
-            assert (await pushed(other)).payload == b"still live"
+            assert (await next_live(other)).payload == b"still live"
 
 
 async def test_only_mail_that_was_handed_over_is_logged_as_delivered(site, server):
@@ -41,15 +41,15 @@ async def test_only_mail_that_was_handed_over_is_logged_as_delivered(site, serve
         for payload in (b"never written", b"written"):
             await store.intake.accept(bob, payload)
         async with store.live.feed(bob, backlog=True, repeat=False) as feed:
-            await pushed(feed)
-            feed.handed_over(written := await pushed(feed))
+            await next_live(feed)
+            feed.handed_over(written := await next_live(feed))
         await logged(store, "delivery.delivered", 1, bob.mailbox)
         delivered = [event for event in await all_events(store) if event.kind == "delivery.delivered"]
         assert [event.data.message for event in delivered] == [written.entry.id]
 
 
-async def test_pickups_and_pushes_share_one_count(site, server, monkeypatch):
-    monkeypatch.setattr("bridge.timing.REPEAT_PUSH_SECONDS", 0)
+async def test_pickups_and_live_deliveries_share_one_count(site, server, monkeypatch):
+    monkeypatch.setattr("bridge.timing.REPEAT_LIVE_SECONDS", 0)
     async with site.store(server.url) as store:
         bob = await enrol(store)
         await store.intake.accept(bob, b"unacknowledged")
@@ -57,9 +57,9 @@ async def test_pickups_and_pushes_share_one_count(site, server, monkeypatch):
             await store.pickup.fetch(bob.mailbox, 1)
         async with store.live.feed(bob, backlog=True, repeat=True) as feed:
             for _ in range(ORDINARY_DELIVERIES + 1 - 2):
-                feed.handed_over(await pushed(feed))
+                feed.handed_over(await next_live(feed))
             with anyio.move_on_after(0.3):
-                pytest.fail(f"the feed gave {await pushed(feed)}")
+                pytest.fail(f"the feed gave {await next_live(feed)}")
         for number in range(20):
             await store.intake.accept(bob, b"%d" % number)
         assert len(await store.pickup.fetch(bob.mailbox, 20)) == 8
@@ -84,7 +84,7 @@ async def test_reports_that_a_node_cannot_read_harm_nothing(site, server, caplog
 
             await until(both_are_seen)
             await store.intake.accept(bob, b"after them")
-            assert (await pushed(feed)).payload == b"after them"
+            assert (await next_live(feed)).payload == b"after them"
     assert link.faults.counts["unreadable"] and "Traceback" not in caplog.text
 
 

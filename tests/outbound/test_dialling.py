@@ -109,7 +109,7 @@ def test_the_first_http_endpoint_is_chosen():
         (b"[", "application/didcomm-encrypted+json"),
     ],
 )
-def test_mail_is_posted_under_the_type_of_its_generation(mail, content_type):
+def test_mail_is_posted_under_the_type_of_its_version(mail, content_type):
     assert content_type_of(mail) == content_type
 
 
@@ -171,7 +171,7 @@ async def test_a_reply_is_tried_again_briefly_and_then_dropped(web_server, caplo
     assert outcomes == ["failed", "delivered", "refused"] and "secret" not in caplog.text
 
 
-async def test_replies_that_hang_take_only_their_hosts_share_of_the_room(web_server, caplog, monkeypatch):
+async def test_replies_that_hang_take_only_their_hosts_allotment_of_the_room(web_server, caplog, monkeypatch):
     monkeypatch.setattr(replies, "_STOP_SECONDS", 0)
     hanging, healthy = web_server(lambda _: HANG), web_server()
     async with open_agents(ONLY_FIRST) as agents, aclosing(Replies(agents, Pacing(0), print)) as poster:

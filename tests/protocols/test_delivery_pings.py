@@ -55,7 +55,7 @@ def take(agent, socket, count):
 
 
 def assert_no_mail(agent, socket):
-    """A reply comes behind all that was pushed before it."""
+    """A reply comes behind all that was delivered live before it."""
     socket.send(agent.seal("discover-features/1.0/query", {"query": "none"}))
     assert "label" not in agent.next_message(socket)
 

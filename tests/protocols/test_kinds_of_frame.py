@@ -47,10 +47,10 @@ def test_the_first_message_decides_for_the_sockets_life(mediator, first, later, 
                 b"{",
             )
         ]
-        bob.receive_mail("pushed")
+        bob.receive_mail("live")
         frames.append(socket.recv(30))
     assert [type(frame) for frame in frames] == [kind] * 5
-    assert labels(letters(bob.open(frames[-1]).message)) == ["pushed"]
+    assert labels(letters(bob.open(frames[-1]).message)) == ["live"]
 
 
 def test_a_refusal_decides_too(mediator):

@@ -11,7 +11,7 @@ def bob(mediator):
     return Agent.enrolled(mediator)
 
 
-def pushed(agent, socket):
+def live_mail(agent, socket):
     return labels(letters(agent.next_message(socket)))
 
 
@@ -21,30 +21,30 @@ def nothing_came_before_a_ping(agent, socket):
 
 
 @pytest.mark.parametrize("protocol", [PICKUP, "message-pickup/4.0/"])
-def test_new_mail_is_pushed_once_and_the_queue_is_left_alone(bob, protocol):
+def test_new_mail_is_delivered_once_and_the_queue_is_left_alone(bob, protocol):
     bob.receive_mail("queued")
     with bob.socket() as socket:
         assert bob.go_live(socket, protocol).body["message_count"] == 1
         bob.receive_mail("a", "b")
         first = bob.next_message(socket)
         assert (first.type, labels(letters(first))) == (f"https://didcomm.org/{protocol}delivery", ["a"])
-        assert pushed(bob, socket) == ["b"]
+        assert live_mail(bob, socket) == ["b"]
         assert nothing_came_before_a_ping(bob, socket)
         assert bob.ack(letters(first)) == 2
     assert bob.drain() == ["queued", "b"]
 
 
-def test_mail_pushed_to_a_socket_that_died_is_still_there(bob):
+def test_mail_sent_to_a_socket_that_died_is_still_there(bob):
     with bob.socket() as socket:
         bob.go_live(socket)
         bob.receive_mail("a")
-        push = letters(bob.next_message(socket))
+        delivered = letters(bob.next_message(socket))
         socket.socket.close()
-    assert bob.fetch() == push
+    assert bob.fetch() == delivered
 
 
 @pytest.mark.slow
-def test_an_unacknowledged_push_is_repeated_and_an_acknowledged_one_is_not(bob):
+def test_an_unacknowledged_live_delivery_is_repeated_and_an_acknowledged_one_is_not(bob):
     with bob.socket() as socket:
         bob.go_live(socket)
         bob.receive_mail("acknowledged", "ignored")
@@ -61,7 +61,7 @@ def test_live_mode_can_be_turned_off(bob):
         bob.receive_mail("while off")
         bob.go_live(socket)
         bob.receive_mail("while on")
-        assert pushed(bob, socket) == ["while on"]
+        assert live_mail(bob, socket) == ["while on"]
 
 
 def test_two_sockets_of_one_account_both_stay_and_get_the_mail(bob):
@@ -70,7 +70,7 @@ def test_two_sockets_of_one_account_both_stay_and_get_the_mail(bob):
             bob.go_live(socket)
         bob.receive_mail("a")
         for socket in (one, other):
-            assert pushed(bob, socket) == ["a"]
+            assert live_mail(bob, socket) == ["a"]
             assert nothing_came_before_a_ping(bob, socket)
 
 
@@ -86,7 +86,7 @@ def test_a_socket_carries_every_request_and_survives_refusals(bob):
             assert bob.next_message(socket).body["code"] == code
         socket.send(bob.wrap(bob.did, b'{"label": "a"}'))
         socket.send(bob.seal(PICKUP + "delivery-request", {"limit": 1}))
-        assert pushed(bob, socket) == ["a"]
+        assert live_mail(bob, socket) == ["a"]
 
 
 @pytest.mark.long
@@ -105,9 +105,9 @@ def test_a_reader_that_stalls_costs_bounded_memory_and_delays_nobody(start_media
         before = process.memory_info().rss
         assert {stalled.post(forward).status for forward in forwards[20:]} == {200}
         healthy.receive_mail("a")
-        assert pushed(healthy, socket) == ["a"]
+        assert live_mail(healthy, socket) == ["a"]
         assert process.memory_info().rss - before < 120 * 700_000 / 3
-        assert [pushed(stalled, unread)[0] for _ in range(140)] == list(range(140))
+        assert [live_mail(stalled, unread)[0] for _ in range(140)] == list(range(140))
 
 
 def test_idle_sockets_and_drained_mailboxes_hold_no_consumer(start_mediator, cleanup):

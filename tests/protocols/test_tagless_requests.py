@@ -33,7 +33,7 @@ def test_the_wallet_itself_enrols_adds_a_name_collects_and_acknowledges(bob):
     assert bob.drain() == ["a"]
 
 
-def test_a_forger_gets_no_bare_push(bob):
+def test_a_forger_gets_no_bare_live_mail(bob):
     forger = contact_of(bob)
     forger.typ = "application/didcomm+encrypted"
     with forger.socket() as socket:

@@ -40,7 +40,7 @@ def evidence(node, message_id):
 
 
 def assert_nothing_more(agent, socket):
-    """What is pushed keeps its order, so a repeat would come before this."""
+    """Live mail keeps its order, so a repeat would come before this."""
     label = str(uuid.uuid4())
     agent.receive_mail(label)
     assert agent.next_label(socket) == label
@@ -118,7 +118,7 @@ def test_pickup_2_deletes_only_what_its_owner_acknowledges(bob, mediator):
     assert bob.request(PICKUP + "live-delivery-change", {"live_delivery": True}).status == 400
 
 
-def test_live_mode_pushes_new_mail_and_counts_no_push_as_waiting(bob):
+def test_live_mode_delivers_new_mail_and_counts_none_of_it_as_waiting(bob):
     bob.receive_mail("queued")
     with bob.socket() as socket:
         assert bob.go_live(socket)["message_count"] == 1

@@ -46,7 +46,7 @@ async def drain(store, mailbox):
     return list(collected.values())
 
 
-async def pushed(feed):
+async def next_live(feed):
     """The next message, or None if the feed ends."""
     with anyio.fail_after(30):
         return await anext(feed, None)

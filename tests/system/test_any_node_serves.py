@@ -43,7 +43,7 @@ def pair(request, tmp_path_factory):
         yield Pair(*nodes, link, first.url)
 
 
-def pushed(wallet, socket, count):
+def live_mail(wallet, socket, count):
     return [item for _ in range(count) for item in letters(wallet.next_message(socket))]
 
 
@@ -59,7 +59,7 @@ def test_a_socket_gets_mail_sent_to_the_other_node_once_and_in_order(pair):
         wallet.go_live(socket)
         wallet.at(pair.b).receive_mail(*names)
         wallet.receive_mail("last")
-        assert labels(pushed(wallet, socket, 21)) == [*names, "last"]
+        assert labels(live_mail(wallet, socket, 21)) == [*names, "last"]
 
 
 def test_a_socket_gets_mail_whose_wake_up_was_lost(pair, cleanup):
@@ -70,7 +70,7 @@ def test_a_socket_gets_mail_whose_wake_up_was_lost(pair, cleanup):
         # A new listener looks once of its own accord, so only the later rounds rest on finding the gap.
         for name in ("first", "second", "third"):
             wallet.at(pair.b).receive_mail(name)
-            assert labels(pushed(wallet, socket, 1)) == [name]
+            assert labels(live_mail(wallet, socket, 1)) == [name]
     assert drop.dropped == 3
 
 
@@ -80,7 +80,7 @@ def test_sockets_of_one_wallet_on_both_nodes_get_the_same_ids(pair):
         wallet.go_live(on_a)
         wallet.go_live(on_b)
         wallet.receive_mail("one", "two")
-        assert pushed(wallet, on_a, 2) == pushed(wallet, on_b, 2) == wallet.at(pair.b).fetch()
+        assert live_mail(wallet, on_a, 2) == live_mail(wallet, on_b, 2) == wallet.at(pair.b).fetch()
 
 
 def test_an_ack_on_one_node_clears_what_the_other_delivered(pair):

@@ -137,7 +137,7 @@ def test_when_a_node_dies_its_wallets_resume_elsewhere_or_are_reported_as_waitin
     with returning.socket() as first, away.socket() as second:
         returning.go_live(first)
         away.go_live(second)
-        returning.receive_mail("pushed")
+        returning.receive_mail("live")
         (unacknowledged,) = letters(returning.next_message(first))
         returning.receive_mail("just accepted")
         a.kill()
@@ -147,7 +147,7 @@ def test_when_a_node_dies_its_wallets_resume_elsewhere_or_are_reported_as_waitin
     with returning.socket() as live:
         returning.go_live(live)
         backlog = returning.fetch()
-        assert (backlog[0], labels(backlog)) == (unacknowledged, ["pushed", "just accepted"])
+        assert (backlog[0], labels(backlog)) == (unacknowledged, ["live", "just accepted"])
         returning.receive_mail("later")
         assert labels(letters(returning.next_message(live))) == ["later"]
     (unseen,) = away.at(b).fetch()

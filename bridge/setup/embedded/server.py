@@ -65,7 +65,7 @@ def stop_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
-def _share_of_machine() -> dict[str, str]:
+def _runtime_limits() -> dict[str, str]:
     return {
         # The server would keep every core that it may use busy with idle threads, and the node needs some too.
         "GOMAXPROCS": str(max(1, (os.cpu_count() or 1) // 2)),
@@ -157,7 +157,7 @@ class EmbeddedServer:
             # Holding both ends of the pipe, it can still log its shutdown when this process has been killed.
             stdin=server_log.reading_end,
             stderr=server_log.writing_end,
-            env=_share_of_machine() | dict(os.environ),
+            env=_runtime_limits() | dict(os.environ),
             start_new_session=True,
             preexec_fn=stop_with_parent,
         )

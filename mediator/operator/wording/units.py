@@ -1,4 +1,4 @@
-"""Counts, shares and lengths of time."""
+"""Counts, percentages and lengths of time."""
 
 from datetime import datetime
 from itertools import pairwise
@@ -11,9 +11,9 @@ from bridge.books.questions import (
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
 
-def percent(share: float) -> str:
+def percent(fraction: float) -> str:
     """Rounded down, so that 100% means full."""
-    return "<1%" if 0 < share < 0.01 else f"{int(round(share * 100, 2))}%"
+    return "<1%" if 0 < fraction < 0.01 else f"{int(round(fraction * 100, 2))}%"
 
 
 def duration(seconds: float) -> str:

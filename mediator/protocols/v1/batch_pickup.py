@@ -13,7 +13,7 @@ from bridge.log.record import Mail
 from mediator.didcomm.encoding import new_id
 from mediator.didcomm.v1.message import PREFIX, Outgoing, write_time
 from mediator.protocols import problems
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.v1 import delivery_pings, implicit, replays
 from mediator.protocols.v1.request import Handler, V1Request
 
@@ -36,14 +36,14 @@ async def status_request(request: V1Request) -> Outgoing:
     return request.reply(f"{PROTOCOL}/status", fields)
 
 
-def _taker(request: V1Request, account: Account) -> str:
+def _taker(request: V1Request, account: AccountView) -> str:
     """By address too, so that a stranger's replay keeps no batch from the wallet."""
     return request.services.keys.digest(
         b"batch-taker", f"{account.mailbox.id} {request.peer.client}".encode()
     )
 
 
-async def _hand_over(request: V1Request, account: Account, limit: int) -> list[Mail]:
+async def _hand_over(request: V1Request, account: AccountView, limit: int) -> list[Mail]:
     """Credo asks again the moment that it has a batch, and must not get the same mail."""
     if not request.has_return_route:
         raise problems.malformed("Pickup needs a return route.")
@@ -71,7 +71,7 @@ async def _hand_over(request: V1Request, account: Account, limit: int) -> list[M
     return batch
 
 
-def _batch(request: V1Request, account: Account, batch: list[Mail], size: int) -> Outgoing:
+def _batch(request: V1Request, account: AccountView, batch: list[Mail], size: int) -> Outgoing:
     entries = [(mail.entry.id, mail.payload) for mail in batch]
     if batch:
         pings = delivery_pings.behind(request, account, [mail.entry for mail in batch], size)
@@ -89,7 +89,7 @@ async def batch_pickup(request: V1Request) -> Outgoing:
 
 
 async def confirm(
-    request: V1Request, account: Account, confirmed: delivery_pings.Confirmed
+    request: V1Request, account: AccountView, confirmed: delivery_pings.Confirmed
 ) -> Outgoing | None:
     """Takes the answer to a batch's ping. The next batch is its reply, or a backlog would take a poll for each."""
     under_way, taker, batch = request.services.accounts.under_way, _taker(request, account), []

@@ -14,7 +14,7 @@ from bridge.log.record import Entry
 from mediator.didcomm.encoding import from_base64, to_base64url
 from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.v1.message import PREFIX, new_message
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.v1.request import V1Request
 
 PROTOCOL = f"{PREFIX}trust_ping/1.0"
@@ -38,22 +38,24 @@ class Confirmed(msgspec.Struct, array_like=True, frozen=True):
         return list(accumulate(self.steps))
 
 
-def _mac(request: V1Request, account: Account, body: bytes) -> bytes:
+def _mac(request: V1Request, account: AccountView, body: bytes) -> bytes:
     return bytes.fromhex(
         request.services.keys.digest(b"ping-id", account.mailbox.id.encode() + body, _MAC_BYTES)
     )
 
 
-def _ping(request: V1Request, account: Account, body: bytes) -> bytes:
+def _ping(request: V1Request, account: AccountView, body: bytes) -> bytes:
     ping_id = to_base64url(_mac(request, account, body) + body)
     return request.pack(new_message(PING, {"@id": ping_id, "response_requested": True}))
 
 
-def for_socket(request: V1Request, account: Account, turn: int) -> bytes:
+def for_socket(request: V1Request, account: AccountView, turn: int) -> bytes:
     return _ping(request, account, msgspec.msgpack.encode(Confirmed(turn)))
 
 
-def behind(request: V1Request, account: Account, mail: Sequence[Entry], batch_size: int = 0) -> list[bytes]:
+def behind(
+    request: V1Request, account: AccountView, mail: Sequence[Entry], batch_size: int = 0
+) -> list[bytes]:
     """As many pings as it takes to name the mail. One names about twenty messages."""
     accepted_by = math.ceil(max(entry.accepted for entry in mail))
     bodies, named = [b""], [0]
@@ -71,7 +73,7 @@ def _naming(from_zero: list[int], batch_size: int, accepted_by: int) -> bytes:
     return msgspec.msgpack.encode(Confirmed(0, batch_size, accepted_by, steps))
 
 
-def confirmed_by(answer: V1Request, account: Account) -> Confirmed | None:
+def confirmed_by(answer: V1Request, account: AccountView) -> Confirmed | None:
     """None unless it answers a ping that the mediator has sent to this account."""
     try:
         ping_id = from_base64(answer.message.thid or "")

@@ -16,7 +16,7 @@ from bridge import timing
 from bridge.log.record import Entry
 from mediator.didcomm.v1.envelope import looks_encrypted, pack
 from mediator.mailbox import LiveMail
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.request import SendFrame, Socket
 from mediator.protocols.v1 import delivery_pings, precedence, replays
 from mediator.protocols.v1.confirming import confirming
@@ -31,20 +31,20 @@ _NEWS_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
 
 
-def _memory_key(account: Account) -> str:
+def _memory_key(account: AccountView) -> str:
     return f"implicit {account.mailbox.id}"
 
 
-def _delivery_on(socket: Socket, account: Account) -> "_Delivery | None":
+def _delivery_on(socket: Socket, account: AccountView) -> "_Delivery | None":
     found = socket.memory.get(_memory_key(account))
     return found if isinstance(found, _Delivery) and socket.is_live(account.mailbox.id) else None
 
 
-def runs_on(socket: Socket | None, account: Account) -> bool:
+def runs_on(socket: Socket | None, account: AccountView) -> bool:
     return socket is not None and (found := _delivery_on(socket, account)) is not None and not found.outranked
 
 
-def forget(socket: Socket, account: Account) -> None:
+def forget(socket: Socket, account: AccountView) -> None:
     socket.memory.pop(_memory_key(account), None)
 
 
@@ -53,7 +53,7 @@ def as_frame(request: V1Request, payload: bytes) -> bytes:
     return payload if looks_encrypted(payload) else pack(payload, request.sender_key)
 
 
-async def start(request: V1Request, socket: Socket, account: Account) -> None:
+async def start(request: V1Request, socket: Socket, account: AccountView) -> None:
     """Makes this the account's newest socket. One that is in Pickup 2.0's live mode stays in it."""
     mailbox, delivery = account.mailbox.id, _delivery_on(socket, account)
     if socket.is_live(mailbox) and delivery is None:
@@ -72,7 +72,7 @@ async def start(request: V1Request, socket: Socket, account: Account) -> None:
     return None
 
 
-async def confirm(request: V1Request, account: Account, confirmed: delivery_pings.Confirmed) -> None:
+async def confirm(request: V1Request, account: AccountView, confirmed: delivery_pings.Confirmed) -> None:
     """Takes the answer to a ping that was written to a socket, on this node or another."""
     if confirmed.turn:
         await replays.prove(account, confirmed.turn)
@@ -85,7 +85,7 @@ async def confirm(request: V1Request, account: Account, confirmed: delivery_ping
 class _Delivery:
     """One account's implicit delivery on one socket."""
 
-    def __init__(self, request: V1Request, socket: Socket, account: Account) -> None:
+    def __init__(self, request: V1Request, socket: Socket, account: AccountView) -> None:
         # Those of this socket's last requests. It has none if the registry was too full to note any.
         self.turns: deque[int] = deque(maxlen=4)
         self.outranked = False
@@ -109,12 +109,12 @@ class _Delivery:
             async with self._account.mailbox.live(
                 self._request.peer.share.turn, backlog=True, repeat=True
             ) as live:
-                await self._push_all(live, send, written)
+                await self._deliver_all(live, send, written)
             if self.outranked:
                 await anyio.sleep_forever()
 
-    async def _push_all(self, live: LiveMail, send: SendFrame, written: Callable[[Entry], None]) -> None:
-        mailbox, pushed = self._account.mailbox.id, 0
+    async def _deliver_all(self, live: LiveMail, send: SendFrame, written: Callable[[Entry], None]) -> None:
+        mailbox, sent = self._account.mailbox.id, 0
         async for mail in live:
             sockets = await self._until_served(replays.sockets_of)
             proven = sockets.proven in self.turns
@@ -124,13 +124,13 @@ class _Delivery:
                 return
             if proven or not self._account.record.confirms:
                 await self._under_way.change(mailbox, begun=[mail.entry.seq])
-            if await live.push(mail, as_frame(self._request, mail.payload), send):
+            if await live.deliver(mail, as_frame(self._request, mail.payload), send):
                 written(mail.entry)
             del mail  # Or an idle socket would keep its last message in memory.
-            if (pushed := pushed + 1) % _WINDOW == 0:
+            if (sent := sent + 1) % _WINDOW == 0:
                 await self._under_way.until_over(mailbox)
 
-    async def _until_served(self, work: Callable[[Account], Awaitable[T]]) -> T:
+    async def _until_served(self, work: Callable[[AccountView], Awaitable[T]]) -> T:
         while True:
             # A wallet often leaves right after its answer, which must not keep the mail from being deleted.
             with anyio.CancelScope(shield=True), self._faults.reported("implicit delivery"):
@@ -140,7 +140,7 @@ class _Delivery:
     async def _once_read(self, mail: list[Entry]) -> None:
         """The socket has answered the ping frame behind this mail."""
 
-        async def delete(account: Account) -> None:
+        async def delete(account: AccountView) -> None:
             if await account.mailbox.acknowledge_for_want_of_proof([entry.id for entry in mail], "socket"):
                 await self._under_way.change(account.mailbox.id, ended=[entry.seq for entry in mail])
 

@@ -11,8 +11,8 @@ from msgspec import Meta, Raw, Struct
 from bridge.log.record import Mail
 from mediator.didcomm.v1.message import PREFIX, Outgoing, new_message, write_time
 from mediator.protocols import problems
-from mediator.protocols.accounts import Account
-from mediator.protocols.request import PushAll, SendFrame, Socket
+from mediator.protocols.accounts import AccountView
+from mediator.protocols.request import DeliverAll, SendFrame, Socket
 from mediator.protocols.v1 import implicit, precedence
 from mediator.protocols.v1.confirming import confirming
 from mediator.protocols.v1.request import Handler, V1Request
@@ -20,8 +20,8 @@ from mediator.protocols.v1.routing import name_of
 
 PROTOCOL = f"{PREFIX}messagepickup/2.0"
 
-# The ids that this process pushed and a wallet has read, each with an event that is set when its socket ends.
-_pushed: TTLCache[str, anyio.Event] = TTLCache(100_000, 60)
+# The ids that this process delivered live and a wallet has read, each with an event that is set when its socket ends.
+_read_live: TTLCache[str, anyio.Event] = TTLCache(100_000, 60)
 
 
 class _Scope(Struct):
@@ -48,17 +48,17 @@ class _LiveChange(Struct):
     live_delivery: bool
 
 
-def _status(request: V1Request, account: Account, count: int, details: dict[str, Any]) -> Outgoing:
+def _status(request: V1Request, account: AccountView, count: int, details: dict[str, Any]) -> Outgoing:
     socket = request.peer.socket
     live = socket is not None and socket.is_live(account.mailbox.id)
     return request.reply(f"{PROTOCOL}/status", {"message_count": count, "live_delivery": live, **details})
 
 
-async def _socket_takes_mailbox(request: V1Request, account: Account) -> bool:
+async def _socket_takes_mailbox(request: V1Request, account: AccountView) -> bool:
     return implicit.runs_on(request.peer.socket, account) or await precedence.takes_mailbox(request, account)
 
 
-async def _full_status(request: V1Request, account: Account, scope: _Scope) -> Outgoing:
+async def _full_status(request: V1Request, account: AccountView, scope: _Scope) -> Outgoing:
     if await _socket_takes_mailbox(request, account):
         return _status(request, account, 0, scope.echo)
     waiting = await account.mailbox.summary(scope.name, exact_missed=False)
@@ -88,14 +88,14 @@ async def delivery_request(request: V1Request) -> Outgoing:
     if not await _socket_takes_mailbox(request, account):
         batch = await account.mailbox.fetch(asked.limit, asked.name, request.peer.room_for_mail)
     for mail in batch:
-        _pushed.pop(mail.entry.id, None)
+        _read_live.pop(mail.entry.id, None)
     if not batch:
         return _status(request, account, 0, asked.echo)
     return request.reply(f"{PROTOCOL}/delivery", asked.echo | _attached(batch))
 
 
 def _came_live(message_id: str) -> bool:
-    ended = _pushed.pop(message_id, None)
+    ended = _read_live.pop(message_id, None)
     return ended is not None and not ended.is_set()
 
 
@@ -105,7 +105,7 @@ async def messages_received(request: V1Request) -> Outgoing | None:
     await account.mailbox.acknowledge(message_ids)
     count = await account.mailbox.count()
     if count and any(map(_came_live, message_ids)):
-        # Credo asks for whatever a status counts, and would get again the pushes that it has yet to acknowledge.
+        # Credo asks for whatever a status counts, and would get again the live mail that it has yet to acknowledge.
         return None
     return _status(request, account, count, {})
 
@@ -121,31 +121,33 @@ async def live_delivery_change(request: V1Request) -> Outgoing:
         socket.end_live(account.mailbox.id)
         implicit.forget(socket, account)
     elif not socket.is_live(account.mailbox.id):
-        await socket.go_live(account.mailbox.id, _pushes(request, socket, account))
+        await socket.go_live(account.mailbox.id, _live_delivery(request, socket, account))
     return await _full_status(request, account, _Scope())
 
 
 @asynccontextmanager
-async def _pushes(request: V1Request, socket: Socket, account: Account) -> AsyncIterator[PushAll]:
-    """One message per push, so that one which the wallet cannot open holds up no other."""
+async def _live_delivery(
+    request: V1Request, socket: Socket, account: AccountView
+) -> AsyncIterator[DeliverAll]:
+    """One message per frame, so that one which the wallet cannot open holds up no other."""
     ended = anyio.Event()
 
     async def remember(message_ids: list[str]) -> None:
-        _pushed.update(dict.fromkeys(message_ids, ended))
+        _read_live.update(dict.fromkeys(message_ids, ended))
 
-    async def push_all(send: SendFrame) -> None:
+    async def deliver_all(send: SendFrame) -> None:
         async with confirming(socket, remember) as written:
             async for mail in live:
                 if not await precedence.takes_message(request, account, mail.entry.id):
                     frame = request.pack(new_message(f"{PROTOCOL}/delivery", _attached([mail])))
-                    if await live.push(mail, frame, send):
+                    if await live.deliver(mail, frame, send):
                         written(mail.entry.id)
                     del frame
                 del mail  # Or an idle socket would keep its last message in memory.
 
     try:
         async with account.mailbox.live(request.peer.share.turn, backlog=False, repeat=True) as live:
-            yield push_all
+            yield deliver_all
     finally:
         ended.set()
 

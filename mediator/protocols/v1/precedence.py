@@ -11,7 +11,7 @@ import anyio
 import msgspec
 
 from bridge import timing
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.v1.request import V1Request
 
 IMPLICIT = "implicit"
@@ -27,7 +27,7 @@ async def _is_marked(request: V1Request) -> bool:
     return account is not None and IMPLICIT in account.record.parts
 
 
-async def mark(request: V1Request, account: Account) -> bool:
+async def mark(request: V1Request, account: AccountView) -> bool:
     """Returns whether a pickup may be under way that does not know of the mark."""
     with request.services.faults.reported("marking an account as implicit"):
         if not await _is_marked(request):
@@ -37,7 +37,7 @@ async def mark(request: V1Request, account: Account) -> bool:
 
 
 async def _socket_takes(
-    request: V1Request, account: Account, is_taken: Callable[[], Awaitable[bool]]
+    request: V1Request, account: AccountView, is_taken: Callable[[], Awaitable[bool]]
 ) -> bool:
     deadline = anyio.current_time() + timing.PRECEDENCE_SECONDS
     while not await is_taken():
@@ -49,7 +49,7 @@ async def _socket_takes(
     return True
 
 
-async def takes_mailbox(request: V1Request, account: Account) -> bool:
+async def takes_mailbox(request: V1Request, account: AccountView) -> bool:
     """Whether a pickup should find nothing, because an implicit socket is emptying the mailbox."""
     if IMPLICIT not in account.record.parts:
         return False
@@ -64,7 +64,7 @@ async def takes_mailbox(request: V1Request, account: Account) -> bool:
     return await _socket_takes(request, account, is_shrinking)
 
 
-async def takes_message(request: V1Request, account: Account, message_id: str) -> bool:
+async def takes_message(request: V1Request, account: AccountView, message_id: str) -> bool:
     """Whether live mode should pass over a message, because an implicit socket has taken it."""
 
     async def is_gone() -> bool:

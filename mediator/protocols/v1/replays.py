@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from bridge.accounts.seen import Seen
 from bridge.errors import StoreFull
 from mediator.protocols import problems
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.v1.request import V1Request
 
 _SOCKETS = "sockets"
@@ -29,18 +29,18 @@ def _record_for(fingerprint: bytes) -> str:
     return f"requests-{fingerprint[-1] % _RECORDS_OF_REQUESTS}"
 
 
-async def _first_sight(account: Account, fingerprint: bytes) -> bool:
+async def _first_sight(account: AccountView, fingerprint: bytes) -> bool:
     return await account.first_sight(_record_for(fingerprint), fingerprint)
 
 
-async def may_stand_for_ack(request: V1Request, account: Account) -> bool:
+async def may_stand_for_ack(request: V1Request, account: AccountView) -> bool:
     """Whether mail may be deleted once it is written in answer: the account confirms nothing, and this is no replay."""
     with suppress(StoreFull):
         return not account.record.confirms and await _first_sight(account, request.fingerprint)
     return False
 
 
-async def use_up(account: Account, fingerprint: bytes) -> None:
+async def use_up(account: AccountView, fingerprint: bytes) -> None:
     """For a request that came without a socket, and must not start a delivery on one later."""
     with suppress(StoreFull):
         await _note(account, fingerprint, 0)
@@ -57,7 +57,7 @@ async def used_up_if_blocked(request: V1Request) -> AsyncIterator[None]:
         raise
 
 
-async def take_turn(request: V1Request, account: Account) -> int | None:
+async def take_turn(request: V1Request, account: AccountView) -> int | None:
     """Makes the request's socket the newest. None if the registry has no room to note that."""
     # It may date from before the wallet confirmed anything, when its requests were noted elsewhere.
     if account.record.confirms and await account.has_seen(
@@ -73,7 +73,7 @@ async def take_turn(request: V1Request, account: Account) -> int | None:
     return sockets.newest
 
 
-async def _note(account: Account, fingerprint: bytes, turns: int) -> Sockets | None:
+async def _note(account: AccountView, fingerprint: bytes, turns: int) -> Sockets | None:
     """None for a replay."""
 
     def noted(sockets: Sockets | None) -> Sockets | None:
@@ -86,10 +86,10 @@ async def _note(account: Account, fingerprint: bytes, turns: int) -> Sockets | N
     return await account.note(_SOCKETS, Sockets, noted)
 
 
-async def prove(account: Account, turn: int) -> None:
+async def prove(account: AccountView, turn: int) -> None:
     with suppress(StoreFull):
         await account.note(_SOCKETS, Sockets, lambda s: s and replace(s, proven=max(s.proven, turn)))
 
 
-async def sockets_of(account: Account) -> Sockets:
+async def sockets_of(account: AccountView) -> Sockets:
     return await account.part(_SOCKETS, Sockets) or Sockets()

@@ -19,7 +19,7 @@ from mediator.didcomm.v1.message import (
     wrap_in_forwards,
 )
 from mediator.protocols import problems
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.problems import Problem
 from mediator.protocols.request import NO_REPLY, Peer, Request, Response, Services
 from mediator.protocols.v1.own_keys import Addressed
@@ -106,7 +106,7 @@ class V1Request(Request):
     def has_return_route(self) -> bool:
         return self.message.return_route in ("all", "thread")
 
-    async def account_if_any(self) -> Account | None:
+    async def account_if_any(self) -> AccountView | None:
         """For a message that anyone may send. Looking the account up counts as hearing from it."""
         if self.is_on_connection and await self.services.accounts.owned_by(self.sender_name):
             return await self.account()

@@ -11,7 +11,7 @@ from bridge.log.record import Mail
 from mediator.didcomm.dids import PEER_3, canonical
 from mediator.didcomm.v2.message import Attachment, Message, new_message
 from mediator.protocols import problems, quirks
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.request import SendFrame
 from mediator.protocols.v2.request import Handler, V2Request
 
@@ -59,7 +59,7 @@ class _LiveChange(msgspec.Struct):
 
 
 def _status(
-    protocol: str, request: V2Request, account: Account, count: int, details: dict[str, Any]
+    protocol: str, request: V2Request, account: AccountView, count: int, details: dict[str, Any]
 ) -> Message:
     socket, record = request.peer.socket, account.record
     body = {
@@ -73,7 +73,7 @@ def _missed(expired: int, lost: int) -> dict[str, int]:
     return {field: count for field, count in (("expired_count", expired), ("lost_count", lost)) if count}
 
 
-async def _full_status(protocol: str, request: V2Request, account: Account, scope: _Scope) -> Message:
+async def _full_status(protocol: str, request: V2Request, account: AccountView, scope: _Scope) -> Message:
     waiting = await account.mailbox.summary(await scope.name(request))
     details = scope.echo | {"total_bytes": waiting.bytes} | _missed(waiting.expired, waiting.lost)
     if waiting.oldest and waiting.newest:
@@ -130,17 +130,17 @@ async def live_delivery_change(protocol: str, request: V2Request) -> Message:
     elif not live:
         socket.end_live(account.mailbox.id)
     elif not socket.is_live(account.mailbox.id):
-        await socket.go_live(account.mailbox.id, _pushes(protocol, request, account))
+        await socket.go_live(account.mailbox.id, _live_delivery(protocol, request, account))
     return await _full_status(protocol, request, account, _Scope())
 
 
 @asynccontextmanager
-async def _pushes(
-    protocol: str, request: V2Request, account: Account
+async def _live_delivery(
+    protocol: str, request: V2Request, account: AccountView
 ) -> AsyncIterator[Callable[[SendFrame], Coroutine[None, None, None]]]:
-    """One message per push, so that one which the wallet cannot open holds up no other."""
-    bare = quirks.wants_bare_pushes(request.opened)
-    backlog = protocol == V3 and quirks.wants_backlog_pushed(account.record.dialect)
+    """One message per frame, so that one which the wallet cannot open holds up no other."""
+    bare = quirks.wants_bare_live_mail(request.opened)
+    backlog = protocol == V3 and quirks.wants_backlog_live(account.record.dialect)
 
     def frame(mail: Mail) -> bytes:
         if bare:
@@ -149,12 +149,12 @@ async def _pushes(
 
     async with account.mailbox.live(request.peer.share.turn, backlog=backlog, repeat=not bare) as live:
 
-        async def push_all(send: SendFrame) -> None:
+        async def deliver_all(send: SendFrame) -> None:
             async for mail in live:
-                await live.push(mail, frame(mail), send)
+                await live.deliver(mail, frame(mail), send)
                 del mail  # Or an idle socket would keep its last message in memory.
 
-        yield push_all
+        yield deliver_all
 
 
 HANDLERS: dict[str, Handler] = {

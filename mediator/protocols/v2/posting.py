@@ -11,7 +11,7 @@ from mediator.didcomm.v2.message import ENCRYPTED_TYPE, Message
 from mediator.didcomm.v2.routes import Route, find_route, wrap
 from mediator.outbound.agents import endpoint_among
 from mediator.outbound.parts import ENDPOINT, Endpoint
-from mediator.protocols.accounts import Account
+from mediator.protocols.accounts import AccountView
 from mediator.protocols.request import Request, Services
 
 # Some agents look for the reply as soon as their own request is answered, so that answer waits this long for it.
@@ -40,7 +40,7 @@ async def endpoint_for_mail(request: Request) -> str | None:
     return route.url if route and not route.hops else None
 
 
-async def follow_endpoint(request: Request, account: Account) -> None:
+async def follow_endpoint(request: Request, account: AccountView) -> None:
     """An account that gets its mail by POST gets it where its DID now says, or else collects it from now on."""
     if ENDPOINT not in account.record.parts:
         return

@@ -30,7 +30,7 @@ class Message:
 
 
 @dataclass(eq=False)
-class Account:
+class ModelAccount:
     owner: str
     mailbox: str | None = None
     blocked: bool = False
@@ -62,7 +62,7 @@ class Account:
 
 @dataclass
 class Hold:
-    account: Account
+    account: ModelAccount
     takes_mail: bool = True
     # The account has rotated away from this key.
     retired: bool = False
@@ -70,10 +70,10 @@ class Hold:
 
 class Model:
     def __init__(self):
-        self.accounts: list[Account] = []
+        self.accounts: list[ModelAccount] = []
         self.holds: dict[str, Hold] = {}
         # Each freed name, and the account that lost it.
-        self._barred: dict[str, Account] = {}
+        self._barred: dict[str, ModelAccount] = {}
 
     def owned_by(self, key):
         return next((account for account in self.accounts if account.owner == key), None)
@@ -110,7 +110,7 @@ class Model:
                 return None
             if tagless:
                 raise Refused(*FORGEABLE)
-        self.accounts.append(account := Account(key))
+        self.accounts.append(account := ModelAccount(key))
         self._give(key, account)
         return account
 

@@ -70,7 +70,7 @@ class World:
     def handed_over(self, account, batch, limit, name=None):
         """Checks a batch of letters, and returns the model's messages for them."""
         waiting = [message for message in account.mail if name in (None, message.name)]
-        # One less, for a push to a socket that was just closing.
+        # One less, for a live delivery to a socket that was just closing.
         if all(message.deliveries < ORDINARY_DELIVERIES - 1 for message in account.mail):
             assert labels(batch) == labels(waiting[:limit])
         else:
@@ -90,7 +90,7 @@ class World:
 
 
 class Wallet:
-    """What both generations do alike. `agent` signs with the key that the wallet uses now."""
+    """What v1 and v2 wallets do alike. `agent` signs with the key that the wallet uses now."""
 
     silent = False
 
@@ -437,13 +437,13 @@ class V1Wallet(Wallet):
                 self._answer_now(first, account)
             account.implicit = True
             self.mail_for(account)
-            self._take_pushes(socket, account, answers)
+            self._take_live_mail(socket, account, answers)
 
     def _answer_now(self, ping, account):
         self.answers.append(answer := self._answer(ping, account, []))
         answer()
 
-    def _take_pushes(self, socket, account, answers):
+    def _take_live_mail(self, socket, account, answers):
         taken, due = [], list(account.mail)
 
         def is_done():
