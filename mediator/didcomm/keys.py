@@ -47,12 +47,13 @@ def _coordinate_size(curve: ec.EllipticCurve) -> int:
 class PublicKey:
     """A point that is known to be on its curve and not of low order."""
 
-    __slots__ = ("_native", "curve", "point")
+    __slots__ = ("curve", "ec_key", "point")
 
     def __init__(self, curve: str, point: bytes) -> None:
         self.curve = curve
         self.point = point
-        self._native: ec.EllipticCurvePublicKey | None = None
+        # None on the 25519 curves, whose library takes the bytes of the point.
+        self.ec_key: ec.EllipticCurvePublicKey | None = None
         try:
             if curve == "X25519":
                 coordinate = int.from_bytes(point, "little") & _COORDINATE_BITS
@@ -60,8 +61,8 @@ class PublicKey:
             elif curve == "Ed25519":
                 valid = len(point) == _BYTES_25519 and nacl.bindings.crypto_core_ed25519_is_valid_point(point)
             else:
-                self._native = ec.EllipticCurvePublicKey.from_encoded_point(_EC_CURVES[curve], point)
-                self.point = self._native.public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
+                self.ec_key = ec.EllipticCurvePublicKey.from_encoded_point(_EC_CURVES[curve], point)
+                self.point = self.ec_key.public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
                 valid = True
         except ValueError:
             valid = False
@@ -87,9 +88,9 @@ class PublicKey:
         return write_multikey(self.curve, self.point)
 
     def to_jwk(self) -> dict[str, str]:
-        if self._native is None:
+        if self.ec_key is None:
             return {"kty": "OKP", "crv": self.curve, "x": to_base64url(self.point)}
-        numbers, size = self._native.public_numbers(), _coordinate_size(self._native.curve)
+        numbers, size = self.ec_key.public_numbers(), _coordinate_size(self.ec_key.curve)
         x, y = (to_base64url(number.to_bytes(size)) for number in (numbers.x, numbers.y))
         return {"kty": "EC", "crv": self.curve, "x": x, "y": y}
 
@@ -151,7 +152,7 @@ class PrivateKey:
         return PrivateKey("X25519", secret)
 
     def exchange(self, peer: PublicKey) -> bytes:
-        own, other = self._native, peer._native
+        own, other = self._native, peer.ec_key
         if self.curve == peer.curve:
             if isinstance(own, bytes) and self.curve == "X25519":
                 return nacl.bindings.crypto_scalarmult(own, peer.point)

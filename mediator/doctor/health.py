@@ -11,7 +11,7 @@ from bridge.mail.writes import check_writes
 from mediator.doctor.findings import Finding, refusal
 
 # As long as the alert MediatorLostMail fires.
-_RECENT_SECONDS = 86_400
+RECENT_LOSS_SECONDS = 86_400
 
 
 async def writes(link: Link) -> Finding:
@@ -49,7 +49,7 @@ async def losses(link: Link) -> Finding:
         f"Vanished from the store: {lost.messages} messages, {lost.registry_records} records of accounts. "
         f"Last found {datetime.fromtimestamp(lost.latest, UTC):%Y-%m-%d %H:%M} UTC."
     )
-    if abs(link.clock.now() - lost.latest) > _RECENT_SECONDS:
+    if abs(link.clock.now() - lost.latest) > RECENT_LOSS_SECONDS:
         return Finding("losses", "ok", detail)
     fix = (
         "Check the NATS servers' disks and logs. The delivery log names the mailboxes. This fails for a day."

@@ -10,7 +10,7 @@ from mediator.client.keyring import mediator_of
 from mediator.commands.demo import temporary_mediator
 from mediator.didcomm.identity import Identity, web_document
 from mediator.didcomm.keys import PrivateKey
-from mediator.didcomm.web import WebFetcher
+from mediator.net.http import Answer
 from mediator.runtime.node import Stop
 from support.nats_server import NatsServer
 from support.node import Node
@@ -130,11 +130,11 @@ async def test_a_did_web_of_the_callers(monkeypatch):
     async with temporary_mediator(Stop()) as running, Wallet(running.url) as holder:
         document = web_document(own, [(await holder.info()).did])
 
-        async def published(_fetcher, url):
+        async def published(_session, url, **_):
             assert str(url) == "https://issuer.example/.well-known/did.json"
-            return json.dumps(document).encode()
+            return Answer(200, {}, json.dumps(document).encode())
 
-        monkeypatch.setattr(WebFetcher, "_download", published)
+        monkeypatch.setattr("mediator.didcomm.web.request", published)
         async with Wallet(running.url, identity=identity) as issuer:
             assert await issuer.enrol() == own.did
             await holder.enrol()

@@ -131,16 +131,14 @@ async def test_another_store_is_refused(old, site):
 
 def test_a_copy_that_lacks_a_message_is_noticed_and_deleted(old, site, monkeypatch):
     url = site.server().url
-    read_source = migrate._read_source
 
-    async def then_damage(settings, server):
-        source = await read_source(settings, server)
+    def damage_while_asking(question, yes):
+        """The source has been counted by now, and is not yet copied."""
         largest = max(blocks(old), key=os.path.getsize)
         os.truncate(largest, 200_000)
         (largest.parent / "index.db").unlink()
-        return source
 
-    monkeypatch.setattr(migrate, "_read_source", then_damage)
+    monkeypatch.setattr(migrate, "confirm", damage_while_asking)
     monkeypatch.setattr(migrate, "configure_logging", lambda level: None)
     monkeypatch.setenv("NATS_URL", url)
     monkeypatch.chdir(old.folder)

@@ -131,7 +131,7 @@ def test_following_skips_and_repeats_nothing_across_a_restart(start_mediator, cl
     follower = subprocess.Popen(
         [sys.executable, "-m", "mediator", "events", "--follow", "--json", "--type", "delivery.accepted"],
         cwd=node.folder,
-        env=node._environment({}),
+        env=node.environment({}),
         stdout=cleanup.enter_context(printed.open("w")),
         stderr=cleanup.enter_context(complaints.open("w")),
     )

@@ -260,7 +260,7 @@ async def test_losses(site, url, monkeypatch):
         await logged(store, "delivery.failed", 1)
         await books_caught_up(store)
     assert_says(await finding(site, url, "losses"), "failure", "1 messages", "disks")
-    monkeypatch.setattr("mediator.doctor.health._RECENT_SECONDS", -60)
+    monkeypatch.setattr("mediator.doctor.health.RECENT_LOSS_SECONDS", -60)
     assert_says(await finding(site, url, "losses"), "ok", "1 messages")
 
 

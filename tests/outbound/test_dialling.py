@@ -13,7 +13,6 @@ from aiohttp.abc import AbstractResolver
 from mediator.net.addresses import is_public, public_or_in
 from mediator.net.backoff import Backoff, retry_after
 from mediator.net.http import Cause, NoAnswer, open_session, request
-from mediator.outbound import replies
 from mediator.outbound.agents import content_type_of, endpoint_among, open_agents
 from mediator.outbound.pacing import Pacing
 from mediator.outbound.replies import Replies
@@ -171,8 +170,7 @@ async def test_a_reply_is_tried_again_briefly_and_then_dropped(web_server, caplo
     assert outcomes == ["failed", "delivered", "refused"] and "secret" not in caplog.text
 
 
-async def test_replies_that_hang_take_only_their_hosts_allotment_of_the_room(web_server, caplog, monkeypatch):
-    monkeypatch.setattr(replies, "_STOP_SECONDS", 0)
+async def test_replies_that_hang_take_only_their_hosts_allotment_of_the_room(web_server, caplog):
     hanging, healthy = web_server(lambda _: HANG), web_server()
     async with open_agents(ONLY_FIRST) as agents, aclosing(Replies(agents, Pacing(0), print)) as poster:
         for number in range(100):

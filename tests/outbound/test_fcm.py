@@ -1,12 +1,12 @@
 """Signing in and sending, against the stand-in."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from bridge.errors import SetupError
 from mediator.config.settings import load_settings
-from mediator.net.backoff import Backoff
 from mediator.net.http import open_session
 from mediator.outbound import fcm as sending
 from support.fcm import error, private_key
@@ -62,7 +62,8 @@ async def test_what_an_error_means(fcm, sender, answer, outcome, wait):
 async def test_pushes_share_the_retries_of_a_refused_key_and_a_new_file_needs_no_restart(
     fcm, sender, monkeypatch
 ):
-    monkeypatch.setattr(sending, "_SIGN_IN_BACKOFF", Backoff(600, 600))
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(sending, "time", clock)
     fcm.write_credentials(private_key=private_key("revoked"))
     assert {(await sender.send("phone")).outcome for _ in range(5)} == {"unauthorized"}
     assert fcm.sign_ins == 1
@@ -71,7 +72,7 @@ async def test_pushes_share_the_retries_of_a_refused_key_and_a_new_file_needs_no
 
     fcm.write_credentials()
     await sending.check_sign_in(fcm.credentials_file)
-    sender._retry_at = 0
+    clock.monotonic = lambda: 600.0
     assert (await sender.send("phone")).outcome == "sent"
 
 

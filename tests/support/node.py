@@ -43,7 +43,7 @@ class Node:
         self.data_dir = folder / "data"
         self._checked_through = 0
 
-    def _environment(self, extra):
+    def environment(self, extra):
         return clean_environment() | {name: str(value) for name, value in (self.env | extra).items()}
 
     def launch(self):
@@ -53,7 +53,7 @@ class Node:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "mediator", "serve", *self.args],
                 cwd=self.folder,
-                env=self._environment({}),
+                env=self.environment({}),
                 stdout=output,
                 stderr=output,
                 preexec_fn=stop_with_parent,
@@ -90,7 +90,7 @@ class Node:
         return subprocess.run(
             [sys.executable, "-m", "mediator", *args],
             cwd=self.folder,
-            env=self._environment(env),
+            env=self.environment(env),
             input=stdin,
             capture_output=True,
             text=True,

@@ -1,16 +1,23 @@
 """A wallet made of the quickstart helpers in Indicio's didcomm-messaging."""
 
 import asyncio
+import urllib.request
 
 from didcomm_messaging import quickstart
-from didcomm_messaging.resolver.web import DIDWeb
 from serve import BASIC_MESSAGE, serve
 
 PICKUP = "https://didcomm.org/messagepickup/3.0/"
 
-# The mediator under test serves its did:web without TLS.
-_https_address = DIDWeb._did_to_uri
-DIDWeb._did_to_uri = lambda did: _https_address(did).replace("https://", "http://")
+
+class WithoutTls(urllib.request.BaseHandler):
+    """The mediator under test serves its did:web over plain HTTP. The library fetches it with urllib."""
+
+    def https_request(self, request):
+        request.full_url = request.full_url.replace("https://", "http://")
+        return request
+
+
+urllib.request.install_opener(urllib.request.build_opener(WithoutTls))
 
 
 class Indicio:
