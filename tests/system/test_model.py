@@ -11,8 +11,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
-from system.model.plain import CAPACITY
-from system.model.wallets import SilentWallet, TaglessWallet, V1Wallet, V2Wallet, World
+from model.plain import CAPACITY
+from model.wallets import SilentWallet, TaglessWallet, V1Wallet, V2Wallet, World
 
 from mediator.didcomm.identity import Identity
 from mediator.operator.shapes import NO_MESSAGE
