@@ -127,8 +127,8 @@ def test_everything_runs_under_the_least_permissions(site, start_nodes, receiver
     with bob.socket() as socket:
         bob.go_live(socket)
         bob.at(second).receive_mail("live")
-        pushed = letters(bob.next_message(socket))
-        assert (labels(pushed), bob.at(second).ack(pushed)) == (["live"], 0)
+        sent_live = letters(bob.next_message(socket))
+        assert (labels(sent_live), bob.at(second).ack(pushed)) == (["live"], 0)
 
     older = V1Agent.enrolled(first)
     older.at(second).receive_mail("v1")
@@ -170,7 +170,7 @@ def test_everything_runs_under_the_least_permissions(site, start_nodes, receiver
         *("/events", "/health", "/keys", "/tokens", "/unheard?days=1"),
     ):
         operate("GET", path, mailbox=mailbox)
-    operate("GET", "/messages/{message}", message=pushed[0].id)
+    operate("GET", "/messages/{message}", message=sent_live[0].id)
     assert operate("POST", "/mailboxes/{mailbox}/purge", mailbox=mailbox)["purged"] == 3
     operate("POST", "/unheard/remove", {"days": 1, "mailboxes": {mailbox: None}})
     bob.update("did:example:wanted", "add")

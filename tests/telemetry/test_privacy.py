@@ -251,9 +251,9 @@ class Peers:
         extra = {name: value for name, value in http_headers().items() if name != "Host"}
         with self.rival.socket(additional_headers=extra, subprotocols=[MARK]) as live:
             self.rival.go_live(live)
-            assert self.forward(self.rival.did, "pushed") == 200
+            assert self.forward(self.rival.did, "sent-live") == 200
             eventually(
-                lambda: mark("pushed") in [item.label for item in letters(self.rival.next_message(live))]
+                lambda: mark("sent-live") in [item.label for item in letters(self.rival.next_message(live))]
             )
             live.ping(MARK).wait(30)
             live.send(mark("frame"))

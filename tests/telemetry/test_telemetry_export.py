@@ -48,7 +48,7 @@ def test_pickup_and_ack_link_to_a_forward_that_another_node_sampled(make_mediato
     with wallet.socket() as live:
         wallet.go_live(live)
         sender.receive_mail("live")
-        (pushed,) = letters(wallet.next_message(live))
+        (sent_live,) = letters(wallet.next_message(live))
 
     (process,) = eventually(lambda: len(sink.spans("send")) == 4 and sink.spans("process"))
     one, two, refused, last = sink.spans("send")
@@ -66,7 +66,7 @@ def test_pickup_and_ack_link_to_a_forward_that_another_node_sampled(make_mediato
     assert attributes_of(one)["mediator.mailbox.id"] == granted["subject"]
     assert attributes_of(one)["mediator.message.size_bucket"] == "<=4KiB"
     assert attributes_of(receive)["messaging.batch.message_count"] == 3
-    assert attributes_of(process)["messaging.message.id"] == pushed.id
+    assert attributes_of(process)["messaging.message.id"] == sent_live.id
     assert attributes_of(refused)["error.type"] == "MailboxFull"
     assert refused.status == Status(code=Status.STATUS_CODE_ERROR) and not refused.events
     assert {headers["x-key"] for _, headers, _ in sink.exports} == {"a b"}
