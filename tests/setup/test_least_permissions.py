@@ -128,7 +128,7 @@ def test_everything_runs_under_the_least_permissions(site, start_nodes, receiver
         bob.go_live(socket)
         bob.at(second).receive_mail("live")
         sent_live = letters(bob.next_message(socket))
-        assert (labels(sent_live), bob.at(second).ack(pushed)) == (["live"], 0)
+        assert (labels(sent_live), bob.at(second).ack(sent_live)) == (["live"], 0)
 
     older = V1Agent.enrolled(first)
     older.at(second).receive_mail("v1")
