@@ -392,3 +392,19 @@ async def _discard(client: Client) -> None:
     # Closing flushes, which never ends on a link that swallows packets.
     with anyio.move_on_after(0.5, shield=True), suppress(*_BROKEN):
         await client.close()
+
+
+async def first_request(ask: Callable[[], Awaitable[Msg]], seconds: float = timing.REQUEST_SECONDS) -> Msg:
+    """Asks on a subject that a server has only just begun to listen on, again and again until somebody hears.
+
+    In a cluster, our server may not know of that listener yet. A request that nobody heard is safe to repeat.
+    """
+    deadline, pause = time.monotonic() + seconds, 0.005
+    while True:
+        try:
+            return await ask()
+        except NoResponders:
+            if time.monotonic() + pause > deadline:
+                raise
+        await anyio.sleep(pause)
+        pause = min(2 * pause, 0.1)

@@ -10,9 +10,8 @@ from nats.aio.msg import Msg
 
 from bridge import timing
 from bridge.errors import StoreError, Unavailable
-from bridge.link.connection import ack_tokens
+from bridge.link.connection import ack_tokens, first_request
 from bridge.link.copies import PLACEMENTS
-from bridge.link.new_subjects import first_request
 from bridge.link.streams import Stored, Stream, api_subject, call
 
 

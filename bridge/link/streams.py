@@ -10,9 +10,8 @@ import msgspec
 
 from bridge import timing
 from bridge.errors import Conflict, MailboxFull, Rejected, StoreFull, Unavailable
-from bridge.link.connection import Link, NoResponders
+from bridge.link.connection import Link, NoResponders, first_request
 from bridge.link.copies import Copies
-from bridge.link.new_subjects import first_request
 from bridge.link.tuned_client import read_headers
 
 NO_MESSAGE = 10037

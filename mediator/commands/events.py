@@ -11,9 +11,9 @@ import typer
 from bridge.books.questions import PAGE_MAX, EventPage, Logged, Timeline
 from bridge.errors import SetupError
 from bridge.log.events import Kind, Reason
-from mediator.commands.formats import local_time, printable
 from mediator.commands.mailbox import mailbox_id
 from mediator.commands.remote import NotNow, Remote, print_json
+from mediator.commands.terminal import local_time, printable
 from mediator.operator import typed
 from mediator.operator.wording import history
 

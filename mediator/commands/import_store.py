@@ -12,8 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from bridge.errors import SetupError, StoreError, StoreFull
 from bridge.link.options import without_credentials
 from bridge.link.starting import connected, patiently
-from mediator.commands.asking import Yes, confirm
-from mediator.commands.formats import print_facts, printable
+from mediator.commands.terminal import Yes, confirm, print_facts, printable
 from mediator.config.settings import Settings, load_settings
 from mediator.importing.contents import Omissions
 from mediator.importing.plan import Plan, read_plan

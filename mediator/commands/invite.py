@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from mediator.commands.formats import print_facts
 from mediator.commands.remote import AsJson, NoNode, Remote, print_json
+from mediator.commands.terminal import print_facts
 from mediator.config.settings import DAY, load_settings
 from mediator.keys.identities import Identities
 from mediator.keys.key_file import load_keys

@@ -18,9 +18,8 @@ from bridge.setup.manifest import Manifest, check_keys
 from bridge.setup.rotation.generations import Holders, LastUse, activate, retire
 from bridge.setup.rotation.resealing import SWITCH_SECONDS, Dependants, dependants, reseal
 from bridge.store import Store
-from mediator.commands.asking import Yes, confirm
-from mediator.commands.formats import local_time, print_table
 from mediator.commands.remote import AsJson, print_json
+from mediator.commands.terminal import Yes, confirm, local_time, print_table
 from mediator.config.settings import Settings, load_settings
 from mediator.didcomm.identity import Identity
 from mediator.didcomm.v2.rotation import make_from_prior

@@ -10,10 +10,9 @@ from msgspec import UNSET
 
 from bridge.books import questions as q
 from bridge.errors import SetupError
-from mediator.commands.asking import Yes, confirm
-from mediator.commands.formats import local_time, print_facts, print_table, printable
 from mediator.commands.remote import AsJson, Remote, as_typed, print_json, report
-from mediator.config.sizes import size
+from mediator.commands.terminal import Yes, confirm, local_time, print_facts, print_table, printable
+from mediator.config.types import size
 from mediator.operator import shapes, typed
 from mediator.operator.wording import actions, advice, units
 

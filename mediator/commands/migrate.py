@@ -14,9 +14,9 @@ from bridge.setup.embedded.server import EmbeddedServer, InUse
 from bridge.setup.manifest import check_keys
 from bridge.setup.provisioning import CLUSTER_REPLICAS
 from bridge.setup.server_checks import check_payload, check_version, in_cluster
-from mediator.commands.asking import Yes, confirm
+from mediator.commands.terminal import Yes, confirm
 from mediator.config.settings import Settings, load_settings
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.runtime.store_setup import embedded_server, keys_for
 from mediator.telemetry.logs import configure_logging
 

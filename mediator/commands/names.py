@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from bridge.errors import SetupError
-from mediator.commands.asking import Yes, confirm
-from mediator.commands.formats import local_time, print_facts, print_table
 from mediator.commands.remote import AsJson, Remote, print_json, report
+from mediator.commands.terminal import Yes, confirm, local_time, print_facts, print_table
 from mediator.operator import shapes
 from mediator.operator.wording import contests
 

@@ -15,7 +15,7 @@ from bridge.names import Names
 from bridge.setup.permissions import as_configuration, for_agent, for_node, for_reader
 from bridge.setup.tightening import Excess
 from mediator.config.settings import Settings, load_settings
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.runtime.provision_plan import Plan, apply_plan, make_plan
 from mediator.runtime.store_setup import embedded_server
 from mediator.telemetry.logs import configure_logging

@@ -12,7 +12,7 @@ import msgspec
 import typer
 
 from bridge.errors import SetupError
-from mediator.commands.formats import printable
+from mediator.commands.terminal import printable
 from mediator.config.settings import load_settings
 from mediator.operator.shapes import API, TIME_HEADER, Problem
 from mediator.operator.token import operator_token

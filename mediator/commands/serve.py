@@ -7,7 +7,7 @@ import uvloop
 
 from bridge.link.options import without_credentials
 from mediator.config.settings import load_settings
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.edge.discovery import describe
 from mediator.operator.token import token_path
 from mediator.runtime.app import Running, mediator

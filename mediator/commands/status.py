@@ -3,9 +3,9 @@
 import msgspec
 
 from bridge.errors import SetupError
-from mediator.commands.formats import print_facts, printable
 from mediator.commands.remote import AsJson, NotNow, Remote, print_json
-from mediator.config.sizes import size
+from mediator.commands.terminal import print_facts, printable
+from mediator.config.types import size
 from mediator.operator.shapes import Health, Status
 from mediator.operator.wording import advice, contests, history, units
 

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import typer
 
-from mediator.commands.formats import local_time, print_table
 from mediator.commands.remote import AsJson, Remote, as_typed, print_json, report
+from mediator.commands.terminal import local_time, print_table
 from mediator.operator import typed
 from mediator.operator.shapes import CreatedToken, NewToken, RevokedToken, Tokens
 from mediator.operator.wording import actions

@@ -7,8 +7,8 @@ import typer
 
 from bridge.books.questions import PAGE_MAX
 from bridge.errors import SetupError
-from mediator.commands.formats import local_time, print_table
 from mediator.commands.remote import AsJson, Remote, print_json, report
+from mediator.commands.terminal import local_time, print_table
 from mediator.operator.shapes import Replaying, ReplayingAll, Webhooks
 from mediator.operator.wording import actions, history
 

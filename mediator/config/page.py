@@ -5,8 +5,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from mediator.config.settings import DAY, Settings
-from mediator.config.sizes import size
-from mediator.config.types import HostPort
+from mediator.config.types import HostPort, size
 
 _INTRODUCTION = """\
 # Settings

@@ -1,4 +1,4 @@
-"""Values as people type them into settings, and their one clean form."""
+"""Values as people type and read them in settings, and their one clean form."""
 
 import re
 from ipaddress import ip_network
@@ -115,3 +115,7 @@ PublicUrl = Annotated[HttpUrl, AfterValidator(_public_url)]
 Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_words)]
 NatsUrls = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_nats_urls)]
 Networks = Annotated[Words, AfterValidator(_networks)]
+
+
+def size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ").replace(".0 ", " ")

@@ -9,7 +9,6 @@ from bridge.setup.manifest import Manifest, read_manifest
 from mediator.config.settings import Settings
 from mediator.doctor import health, identity, server, storage
 from mediator.doctor.findings import Finding, refusal
-from mediator.doctor.replicas import copies
 from mediator.outbound.fcm import check_sign_in
 from mediator.runtime.known_store import keys_have_served
 from mediator.runtime.store_setup import embedded_server
@@ -81,7 +80,7 @@ async def _examine_store(settings: Settings, link: Link) -> tuple[list[Finding],
         findings.append(await storage.account(link, settings, existing, replicas))
         if manifest and storage.all_made(settings, existing):
             findings.append(storage.replication(existing, replicas))
-            for look in (*[copies] * (replicas > 1), health.writes, health.clock, health.losses):
+            for look in (*[health.copies] * (replicas > 1), health.writes, health.clock, health.losses):
                 check = look.__name__
                 findings.append(await look(link))
     except StoreError as error:

@@ -1,17 +1,25 @@
-"""Checks of a store that is in use: whether it takes writes, has lost anything, and agrees on the time."""
+"""Checks of a store that is in use: its writes, its losses, its time and its replicas."""
 
 from datetime import UTC, datetime
+from itertools import groupby
 
 from bridge.books.checkpoint import read_losses
+from bridge.books.replica_health import unwell_replicas
 from bridge.errors import Denied, Fault
 from bridge.link.clock import SKEW_SECONDS
 from bridge.link.connection import Link
+from bridge.link.starting import patiently
 from bridge.link.timekeeping import set_clock
 from bridge.mail.writes import check_writes
 from mediator.doctor.findings import Finding, refusal
 
 # As long as the alert MediatorLostMail fires.
 RECENT_LOSS_SECONDS = 86_400
+_REPLICA_FIXES = {
+    "offline": "Start the server that is offline, or mend its routes.",
+    "behind": "If a server stays behind, look at its disk and its log.",
+    "short": "Replace a short server's copies: see 'A replica is offline, behind or short' in the runbook.",
+}
 
 
 async def writes(link: Link) -> Finding:
@@ -55,3 +63,15 @@ async def losses(link: Link) -> Finding:
         "Check the NATS servers' disks and logs. The delivery log names the mailboxes. This fails for a day."
     )
     return Finding("losses", "failure", detail, fix)
+
+
+async def copies(link: Link) -> Finding:
+    if not (unwell := await patiently(lambda: unwell_replicas(link))):
+        return Finding("copies", "ok", "No replica is offline, behind or short.")
+    detail = " ".join(
+        f"{server} is {trouble} in {', '.join(replica.stream for replica in replicas)}."
+        for (server, trouble), replicas in groupby(unwell, lambda replica: (replica.server, replica.trouble))
+    )
+    troubles = sorted({replica.trouble for replica in unwell})
+    fix = " ".join(_REPLICA_FIXES[trouble] for trouble in troubles)
+    return Finding("copies", "failure" if "short" in troubles else "warning", detail, fix)

@@ -10,7 +10,7 @@ from bridge.setup.permissions import USER_INFO
 from bridge.setup.probes import check_subscriptions
 from bridge.setup.server_checks import check_payload, check_version
 from mediator.config.settings import Settings
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.doctor.documents import get_json
 from mediator.doctor.findings import Finding, refusal
 from mediator.net.http import NoAnswer

@@ -13,7 +13,7 @@ from bridge.setup.server_checks import account_tier, check_batch_size, check_con
 from bridge.setup.stream_admin import current_config
 from bridge.setup.stream_plan import Config, Wanted, wanted_streams
 from mediator.config.settings import Settings
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.doctor.findings import Finding, refusal
 from mediator.runtime.known_store import displaced_store
 

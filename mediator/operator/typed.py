@@ -5,8 +5,7 @@ from typing import get_args
 
 from pydantic import TypeAdapter
 
-from mediator.config.sizes import size
-from mediator.config.types import Size
+from mediator.config.types import Size, size
 from mediator.operator.shapes import Scope
 
 _DEFAULT = ("", "default")

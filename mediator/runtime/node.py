@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,8 +32,8 @@ from mediator.protocols.v2.opener import V2
 from mediator.runtime.key_watch import KeyWatch
 from mediator.runtime.known_store import displaced_store, note_store_once_used
 from mediator.runtime.store_setup import keys_for, open_store
-from mediator.telemetry.environment import read_plan
-from mediator.telemetry.start import telemetry
+from mediator.telemetry.environment import Plan, read_plan
+from mediator.telemetry.instruments import Instruments
 
 # At the default of 700, the requests in flight are walked again and again.
 _ALLOCATIONS_PER_COLLECTION = 10_000
@@ -88,7 +88,7 @@ async def node(
         identities, last_use = Identities(keys, public_url), LastUse(link)
         key_watch = KeyWatch(link, settings.keys_path, keys, identities.refresh)
         async with (
-            telemetry(plan, store) as instruments,
+            _telemetry(plan, store) as instruments,
             store.running(),
             outbound(settings, store, instruments) as dialler,
             background(key_watch.run, last_use.run, partial(note_store_once_used, settings, link, store.id)),
@@ -107,3 +107,16 @@ async def node(
                 # Counted from the signal, because workers have served the same delay by now.
                 passed = max(0.0, time.monotonic() - stop.asked_at)
                 await anyio.sleep(max(0.0, settings.shutdown_delay_seconds - passed))
+
+
+@asynccontextmanager
+async def _telemetry(plan: Plan | None, store: Store) -> AsyncIterator[Instruments]:
+    """The instruments of this process, and their export if the environment asks for it."""
+    instruments = Instruments(store.link.clock)
+    async with AsyncExitStack() as stack:
+        if plan:
+            # Imported here, so that a mediator which exports nothing never loads the SDK.
+            from mediator.telemetry.exporting import exporting
+
+            await stack.enter_async_context(exporting(plan, store, instruments))
+        yield instruments

@@ -15,8 +15,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from bridge.errors import Rejected
-from bridge.link.connection import Link
-from bridge.link.new_subjects import first_request
+from bridge.link.connection import Link, first_request
 from bridge.link.streams import api_subject
 
 # Half of the smallest `max_payload` that is supported.

@@ -1,5 +1,6 @@
 """Plaintext messages: read as wallets write them, written as the specification asks."""
 
+import re
 import time
 from datetime import UTC, datetime
 from typing import Any, Self, cast
@@ -21,6 +22,9 @@ _NO_JSON = Raw()
 _NO_ID = (None, "")
 _TIMES = (int, float, str)
 _TEXT = msgspec.json.Decoder(str)
+_TYPE_URI = re.compile(r"(.+/)([^/]+)/(\d+)(?:\.\d+){0,2}/([^/]+)")
+_LONGEST_TYPE = 200
+_PUNCTUATION = str.maketrans("", "", "-_.")
 
 
 class AttachmentData(Struct, omit_defaults=True):
@@ -194,3 +198,11 @@ def _seconds(value: float | str | None) -> float | None:
         return None
     seconds = number / 1000 if number >= _FIRST_MILLISECOND_TIME else number
     return seconds if 0 < seconds < _FIRST_MILLISECOND_TIME else None
+
+
+def comparable_type(message_type: str) -> tuple[str, ...] | None:
+    """The specification compares types without their case, their punctuation or their minor version."""
+    if len(message_type) > _LONGEST_TYPE or not (parts := _TYPE_URI.fullmatch(message_type.lower())):
+        return None
+    site, protocol, major, name = parts.groups()
+    return site, protocol.translate(_PUNCTUATION), major, name.translate(_PUNCTUATION)

@@ -19,7 +19,7 @@ from bridge.books.questions import SHORT_ID_DIGITS
 from bridge.concurrency import Locks
 from bridge.errors import StoreError
 from bridge.store import Store
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.operator import inputs
 from mediator.operator.access import Access, Caller
 from mediator.operator.console import forms, pages

@@ -9,7 +9,7 @@ from bridge.accounts.records import Account
 from bridge.books import questions as q
 from bridge.books.questions import moment
 from bridge.log.record import Entry, issued_for, sequence_of
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.didcomm.dids import canonical
 from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.v1.keys import Verkey

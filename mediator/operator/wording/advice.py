@@ -12,7 +12,7 @@ from bridge.books.questions import (
     Overview,
     State,
 )
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.operator import shapes
 from mediator.operator.wording.units import age, capped, counted, time_left
 

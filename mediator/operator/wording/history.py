@@ -6,7 +6,7 @@ from bridge.books.questions import (
 )
 from bridge.log.events import Event
 from bridge.webhooks.queue import Attempt
-from mediator.config.sizes import size
+from mediator.config.types import size
 from mediator.operator import shapes
 from mediator.operator.wording.units import age, counted, duration
 

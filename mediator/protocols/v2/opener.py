@@ -8,7 +8,7 @@ from bridge.errors import StoreError
 from mediator.didcomm.errors import BAD_CRYPTO, EnvelopeError
 from mediator.didcomm.resolver import asker
 from mediator.didcomm.v2.envelope import sign, unpack
-from mediator.didcomm.v2.message import SIGNED_TYPE, Message
+from mediator.didcomm.v2.message import SIGNED_TYPE, Message, comparable_type
 from mediator.didcomm.v2.rotation import ends_relationship
 from mediator.protocols import problems, quirks
 from mediator.protocols.problems import Problem
@@ -16,7 +16,6 @@ from mediator.protocols.request import Peer, Response, Services, Socket
 from mediator.protocols.v2 import features, mediation, pickup, ping, posting, push, report_problem, routing
 from mediator.protocols.v2.request import Handler, V2Request
 from mediator.protocols.v2.rotation import follow_rotation
-from mediator.protocols.v2.type_uris import comparable
 
 _EMPTY = "https://didcomm.org/empty/1.0/empty"
 
@@ -35,14 +34,14 @@ _HANDLERS: dict[str, Handler] = {
     **dict.fromkeys((report_problem.REPORT, pickup.V4_REPORT, _EMPTY), _take_note),
 }
 _UNLIMITED = {*routing.HANDLERS, *pickup.HANDLERS}
-_TYPES = {comparable(known_type): known_type for known_type in _HANDLERS}
+_TYPES = {comparable_type(known_type): known_type for known_type in _HANDLERS}
 
 
 def _known_type(message: Message) -> str | None:
     """The type as it is implemented here, which is also how it is answered."""
     if message.type in _HANDLERS:
         return message.type
-    if known_type := _TYPES.get(comparable(message.type)):
+    if known_type := _TYPES.get(comparable_type(message.type)):
         return known_type
     with suppress(EnvelopeError):
         if message.from_prior and ends_relationship(message.from_prior):

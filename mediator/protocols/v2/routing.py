@@ -3,11 +3,10 @@
 import msgspec
 
 from mediator.didcomm.v2.envelope import unpack
-from mediator.didcomm.v2.message import Message
+from mediator.didcomm.v2.message import Message, comparable_type
 from mediator.didcomm.v2.routes import FORWARD
 from mediator.protocols import forwarding, problems
 from mediator.protocols.v2.request import Handler, V2Request
-from mediator.protocols.v2.type_uris import comparable
 
 PROTOCOL = FORWARD.removesuffix("/forward")
 # A sender wraps once for a service's `uri` and once for each routing key, and all of them may be ours.
@@ -37,7 +36,7 @@ async def _inner_forward(request: V2Request, payloads: list[bytes]) -> Message:
     # One only, or a single request could buy any number of key agreements.
     if len(payloads) == 1:
         opened = await unpack(payloads[0], request.services.identities, request.services.resolver)
-        if opened.encrypted and comparable(opened.message.type) == comparable(FORWARD):
+        if opened.encrypted and comparable_type(opened.message.type) == comparable_type(FORWARD):
             return opened.message
     raise problems.malformed("A forward whose `next` is the mediator must hold one encrypted forward.")
 

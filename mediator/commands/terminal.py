@@ -1,7 +1,15 @@
-"""Figures and tables as people read them."""
+"""What commands show the operator, and how they ask before a change that cannot be undone."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from bridge.errors import SetupError
+
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 
 def local_time(moment: datetime) -> str:
@@ -24,3 +32,11 @@ def print_table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def print_facts(facts: dict[str, object]) -> None:
     width = max(map(len, facts)) + 1
     print("\n".join(f"{name:<{width}} {printable(value)}" for name, value in facts.items()), flush=True)
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Raises unless the operator agrees. The question goes to stderr, to keep --json clean."""
+    if not yes:
+        print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise SetupError("Nothing was changed. Confirm, or pass --yes, to go ahead.")
