@@ -34,9 +34,12 @@ class Proxies:
 
     def _include(self, host: str) -> bool:
         try:
-            return any(ip_address(host) in network for network in self._networks)
+            address = ip_address(host)
         except ValueError:
             return False
+        # A port that listens on `[::]` sees an IPv4 caller as `::ffff:…`.
+        spellings = (address, getattr(address, "ipv4_mapped", None) or address)
+        return any(spelling in network for spelling in spellings for network in self._networks)
 
     def client_in(self, forwarded_for: str) -> str:
         """Each proxy appends who called it. So the client is the last that is no proxy, and could forge the rest."""
