@@ -28,8 +28,9 @@ from bridge.books.judgement import (
     verdict,
 )
 from bridge.concurrency import each
+from bridge.errors import Rejected
 from bridge.link.consumers import Consumer
-from bridge.link.streams import State
+from bridge.link.streams import State, Stream
 from bridge.link.tail import Tail
 from bridge.log.events import Event
 from bridge.log.record import Entry, sequence_of, shard_of_message
@@ -64,6 +65,14 @@ class _Shard:
     @property
     def is_urgent(self) -> bool:
         return self.stage in (Stage.DOUBTED, Stage.REISSUED)
+
+
+async def _has_failed_write(stream: Stream) -> bool:
+    try:
+        await stream.check_writes()
+    except Rejected:
+        return True
+    return False
 
 
 class Audit:
@@ -220,14 +229,15 @@ class Audit:
         stage, suspects = shard.stage, self._unsettled(list(shard.suspects.values()))
         if must_search_log(stage, tally):
             suspects += self._index.events.unsettled(shard.number, state.last_seq)
+        write_failed = tally.unaccounted > 0 and await _has_failed_write(shard.tail.stream)
         gone = await self._confirmed(shard, suspects)
         if shard.stage is not stage or not self._fold.is_unbroken:
             return  # A new doubt has come up meanwhile, or NATS may have restarted. Both call for another look.
         tally = self._tally(shard, state, tally.logged_through)
-        found = verdict(tally, gone, replicated=self._mailboxes.replicated)
+        found = verdict(tally, gone, replicated=self._mailboxes.replicated, write_failed=write_failed)
         if state.term and not await self._vouch_for_leader(shard, state, gone, found.unexplained > 0):
             return
-        self._checkpoint.settled[shard.number] += min(0, found.unexplained)
+        self._checkpoint.settled[shard.number] += found.correction
         self._report(shard, found)
         shard.stage, shard.suspects = Stage.AGREED, {}
         await self._write()

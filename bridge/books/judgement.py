@@ -86,6 +86,13 @@ class Verdict(NamedTuple):
     unnamed: int
     # Unaccounted sequences that `named` does not explain. Below zero if some were issued, and counted, twice.
     unexplained: int
+    # Sequences that a failed write has used up, although its forward was refused.
+    refused: int = 0
+
+    @property
+    def correction(self) -> int:
+        """What to add to the count of settled sequences, beside the outcomes that are reported."""
+        return min(0, self.unexplained) + self.refused
 
 
 def next_step(stage: Stage, leader: Leader, tally: Tally, *, rechecking: bool) -> tuple[Action, Stage]:
@@ -110,7 +117,7 @@ def must_search_log(stage: Stage, tally: Tally) -> bool:
     return stage is Stage.REISSUED or tally.unaccounted > 0 or tally.logged_through > tally.last_seq
 
 
-def verdict(tally: Tally, gone: list[Missing], *, replicated: bool) -> Verdict:
+def verdict(tally: Tally, gone: list[Missing], *, replicated: bool, write_failed: bool = False) -> Verdict:
     """`gone` are the messages without an outcome that the stream's leader was asked for, and lacks."""
     # If more messages lack an outcome than sequences are unaccounted for, it is the log that has lost outcomes.
     log_is_whole = sum(not message.certain for message in gone) <= tally.unaccounted
@@ -120,4 +127,5 @@ def verdict(tally: Tally, gone: list[Missing], *, replicated: bool) -> Verdict:
     if replicated:
         # The index may have been read from a damaged replica. What the leader holds beyond it is not lost.
         unnamed -= max(0, tally.stored - (tally.expected - held))
-    return Verdict(named, max(0, unnamed), unexplained)
+    refused = int(write_failed and unnamed > 0)
+    return Verdict(named, max(0, unnamed) - refused, unexplained - refused, refused)

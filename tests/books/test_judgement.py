@@ -4,7 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from bridge.books.judgement import Action, Leader, Missing, Stage, Tally, must_search_log, next_step, verdict
+from bridge.books.judgement import (
+    Action,
+    Leader,
+    Missing,
+    Stage,
+    Tally,
+    Verdict,
+    must_search_log,
+    next_step,
+    verdict,
+)
 
 AGREED, ROUTINE, DOUBTED, REISSUED, SHORT_LEADER = Stage
 CARRY_ON, BEGIN_RECHECK, JUDGE = Action
@@ -94,4 +104,10 @@ REPLACED = Missing("mailbox", "its sequence is another's", 0, 1, held=False, cer
     ],
 )
 def test_the_verdict(tally, gone, replicated, expected):
-    assert verdict(tally, gone, replicated=replicated) == expected
+    assert verdict(tally, gone, replicated=replicated) == Verdict(*expected)
+
+
+def test_the_sequence_of_a_failed_write_is_settled_and_not_lost():
+    found = verdict(UNACCOUNTED, [], replicated=False, write_failed=True)
+    assert (found.unnamed, found.correction) == (1, 1)
+    assert verdict(SOUND, [], replicated=False, write_failed=True).correction == 0

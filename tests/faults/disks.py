@@ -14,8 +14,8 @@ import pytest
 _EXT4_IOC_SHUTDOWN = 0x8004587D
 _WITHOUT_FLUSHING = 2
 
-# What a node logs while its disk is full. The write that failed has used up a sequence, which the books then miss.
-FULL_DISK_ERRORS = "is full|takes no writes|no space left|has lost 1 accepted"
+# What a node logs while its disk is full.
+FULL_DISK_ERRORS = "is full|takes no writes|no space left"
 
 
 def can_mount():
