@@ -186,7 +186,7 @@ class MailboxSummary(Struct):
     depth: int
     bytes: int
     fill: Annotated[
-        float, Meta(description="The share used of its limit in messages, or in bytes if larger.")
+        float, Meta(description="The fraction used of its limit in messages, or in bytes if larger.")
     ]
     max_messages: int
     max_bytes: int
