@@ -6,7 +6,7 @@ from functools import lru_cache
 SHARDS = 8
 
 
-# A forward asks five times.
+# Cached, because storing one message needs its shard about five times.
 @lru_cache(maxsize=4096)
 def shard_of(mailbox: str) -> int:
     return int(mailbox[:2], 16) % SHARDS

@@ -13,7 +13,8 @@ REQUEST_SECONDS = 3.0
 PULL_WAIT_SECONDS = 2.0
 assert PULL_WAIT_SECONDS < REQUEST_SECONDS
 
-# A leader is believed if it has heard from a majority within the first time, and then for the second time longer.
+# A leader must have heard from a majority within MAJORITY_HEARD_SECONDS. It is then trusted for LEADS_SECONDS more,
+# which ends before another can be elected.
 MAJORITY_HEARD_SECONDS = 2.5
 LEADS_SECONDS = 1.0
 assert MAJORITY_HEARD_SECONDS + LEADS_SECONDS < ELECTION_SECONDS
@@ -58,14 +59,14 @@ KEYS_LISTEN_SECONDS = 3.0
 KEYS_SILENCE_SECONDS = 30.0
 assert 2 * KEYS_REPORT_SECONDS < KEYS_LISTEN_SECONDS < STRANDED_SECONDS < KEYS_SILENCE_SECONDS
 
-# Mail that was handed over counts as not received after the first time. So does a live wallet count as away, since a
-# suspended app keeps its socket open. Only later is a live delivery repeated.
+# Mail that stays unconfirmed for UNDER_WAY_SECONDS counts as not received. After AWAY_SECONDS its wallet counts as
+# away even with a live socket, which a suspended app keeps open. A live delivery is repeated only after both.
 UNDER_WAY_SECONDS = 5.0
 AWAY_SECONDS = 5.0
 REPEAT_LIVE_SECONDS = 30.0
 assert max(UNDER_WAY_SECONDS, AWAY_SECONDS) < REPEAT_LIVE_SECONDS
 
-# Credo gives up on a pickup after the first time, and on any request after the second.
+# How long Credo waits for the answer to a pickup, and to any other request.
 CREDO_PICKUP_SECONDS = 10.0
 CREDO_REQUEST_SECONDS = 15.0
 # How long a pickup leaves the mail to an implicit socket, and how long that socket waits for a pickup's ack.

@@ -39,7 +39,7 @@ class RegistryCache:
         self._cache: OrderedDict[str, Any] = OrderedDict()
         self._evictions = 0
         self._changes = self.tail(">")
-        # The sequences beyond its position which this process wrote, and so need not read.
+        # The sequences ahead of `_changes` that this process wrote itself, and so need not read.
         self._own: set[int] = set()
         # When the cache was last known to have missed no change, by the monotonic clock.
         self.checked_at = float("-inf")
@@ -70,7 +70,7 @@ class RegistryCache:
             return value
         evictions = self._evictions
         value, _ = await self.read(key, shape)
-        # An eviction in between may have been meant for the very record that was read.
+        # If anything was evicted during the read, this record may be out of date already. It is then not cached.
         if value is not None and evictions == self._evictions:
             self._keep(key, value)
         return value
@@ -87,7 +87,7 @@ class RegistryCache:
             seq = await self.stream.replace(self.root + key, sealed, revision)
         finally:
             self._evict(key)
-        # If a later change is known already, it may have been to this record.
+        # Not cached if a later write is known already, since that may have changed this record again.
         if cache_as and seq > max(self._own, default=self._changes.position):
             self._keep(key, self._keys.open(sealed, key, cache_as))
         if len(self._own) < _CHANGES_PER_CHECK:

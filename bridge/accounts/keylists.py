@@ -26,8 +26,8 @@ REMEMBERED_UPDATES = 8192
 FORMER_NAMES = 1000
 # How long a freed name is kept from the account that lost it.
 BARRED_SECONDS = 30 * 86_400
-# A forgeable update may fill one part in this many of the room that is left. A forger has one update for each message
-# that the wallet has written to it.
+# An update is *forgeable* if a contact of the wallet could have made it. It may fill only 1/1000 of the room that is
+# left, since a forger can make one for each message that the wallet has sent it.
 _FORGEABLE_PARTS = 1000
 _MARK_BYTES = 8
 # How far a wallet's clock may run behind before its updates are taken for old ones.
@@ -42,7 +42,8 @@ class Keylist(msgspec.Struct):
     reserved: list[bytes] = []
     # Names that have signed in to the account, before or since a rotation, and those freed from it.
     former: list[bytes] = []
-    # Marks of the updates that were applied, newer and older, and when each lot began.
+    # A mark is the start of an applied update's fingerprint, and shows a replay. Marks are kept in two lots, each with
+    # the time at which it began. When the newer lot is full, the older is dropped.
     marks: bytes = b""
     older_marks: bytes = b""
     marks_since: float = 0.0
@@ -50,7 +51,8 @@ class Keylist(msgspec.Struct):
     unknown: Unknown = {}
 
     def has_seen(self, mark: bytes, created: float | None, now: float) -> bool:
-        # A time in the future comes from a wrong clock, and would make every update an old one.
+        # An update from before the oldest mark may be a replay, and counts as one. But not if that mark's time is in
+        # the future: it comes from a wrong clock, and would refuse every update.
         if created is not None and created < self.older_marks_since - _CLOCK_SKEW_SECONDS <= now:
             return True
         return mark in self.marks or mark in self.older_marks
@@ -122,7 +124,11 @@ class Keylists:
         *,
         forgeable: bool = False,
     ) -> list[Result]:
-        """New names are reserved, then routed, then listed, so a retry completes an update that was cut short."""
+        """Applies the updates, and returns the result of each.
+
+        A new name is first reserved, then given its route, and listed last. So a retry completes an update that was
+        cut short.
+        """
         mailbox, mark = owner.mailbox, fingerprint[:_MARK_BYTES]
         async with self._locks[mailbox]:
             keylist, _ = stored = await self._read(mailbox)
@@ -171,7 +177,10 @@ class Keylists:
     async def _apply(
         self, owner: Recipient, update: Update, known: bool, count: int, holders: dict[str, str]
     ) -> tuple[Result, bool]:
-        """Also tells whether the name's route now leads to this account. If another has it, `holders` gains that."""
+        """The update's result, and whether the name's route now leads to this account.
+
+        If another account has the name, its mailbox is noted in `holders`.
+        """
         key, alias = f"route.{update.name_hash}", self._registry.alias_hash(update.name)
         if update.add and not known and count >= self._limit:
             return "over_limit", False
@@ -246,7 +255,7 @@ class Keylists:
         await self._rewrite(mailbox, remove)
 
     async def free(self, mailbox: str, name_hash: str) -> bool:
-        """Takes a name from this account. Returns false unless it holds the name, and without proof."""
+        """Takes a name from this account. Returns false if it does not hold the name, or has ever signed in with it."""
         registry, now = self._registry, self._records.link.clock.now()
         held = await registry.holder(name_hash)
         if not held or held.route.mailbox != mailbox or held.is_proven:
@@ -299,7 +308,8 @@ class Keylists:
         aliases = {name: route.alias for name, (route, _) in own.items() if route.alias}
         await each(self._records.delete, [f"alias.{alias}" for alias in aliases.values()])
         await each(self._records.stream.delete, [seq for _, seq in own.values()])
-        # Another account may have taken a name meanwhile. Its route has a new revision, but the alias was the same.
+        # Another account may have taken a name meanwhile. Its route survived the deletion, but its alias has the same
+        # key as ours and did not. So the alias is written again.
         for (name, alias), (route, _) in zip(aliases.items(), await self._routes(aliases), strict=True):
             if route:
                 await self._registry.write_alias(alias, name.hex())

@@ -36,9 +36,11 @@ class Account(msgspec.Struct, frozen=True, gc=False):
     heard: float = 0.0
     # The generation of the mediator's keys that it last wrote to.
     generation: int = FIRST_GENERATION
-    # Its v1 wallet has answered a ping or acknowledged mail, so nothing weaker stands in for that any more.
+    # Its v1 wallet has answered a ping or acknowledged mail. From then on, mail is never deleted just because it was
+    # written to the wallet's connection.
     confirms: bool = False
-    # The id of a removal that holds only if no mail comes. A forward clears it, and so stops that removal.
+    # Set while the account is about to be removed, on condition that no mail comes. A forward clears it, which stops
+    # the removal.
     notice: str = ""
 
     @property

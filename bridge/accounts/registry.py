@@ -130,7 +130,8 @@ class Registry:
         if not found and (long := await self.behind_alias(name_hash)):
             found = await self._find(long, lambda route, _: route.active)
         if found and found.account.notice and not found.account.blocked:
-            # Either this write or the removal's comes first, so no mail is accepted for an account that then goes.
+            # Clearing the notice and removing the account write the same record, so only one succeeds. No mail is
+            # accepted for an account that is then removed.
             return found if await self.withdraw_notice(found.mailbox) else None
         return found
 
@@ -303,7 +304,10 @@ class Registry:
         )
 
     async def give_notice(self, mailbox: str) -> str | None:
-        """Returns the notice once every node knows of it, or None without an account. Wallets notice nothing."""
+        """Marks the account as about to be removed, and returns the mark's id once every node has seen it.
+
+        None if there is no such account. The account goes on working as before.
+        """
         account = await self.records.change(
             f"account.{mailbox}",
             AccountRecord,
@@ -365,7 +369,7 @@ class Registry:
         await self._list_part(mailbox, kind)
 
     async def _list_part(self, mailbox: str, kind: str) -> None:
-        """Makes `Account.parts` say whether the part exists. It looks again after each write, for a rival's."""
+        """Makes `Account.parts` say whether the part exists. It checks again after each write, in case of a race."""
         key, listed = part_key(mailbox, kind), None
         while (exists := bool(await self.records.stream.last(self.records.root + key))) != listed:
             listed = exists

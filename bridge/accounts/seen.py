@@ -45,7 +45,7 @@ class _Early(msgspec.Struct, frozen=True):
 
 
 class EarlyRequests:
-    """Those that a v1 name has made before it had an account. They wait among the handshakes, and age out with them."""
+    """Requests that a v1 name made before it had an account. They are kept with the handshakes, and expire alike."""
 
     def __init__(self, link: Link, keys: StoreKeys) -> None:
         self._stream = Stream(link, link.names.stream("HANDSHAKES"))

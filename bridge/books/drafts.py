@@ -185,7 +185,7 @@ class Drafts:
                 self._draft("delivery.failed", f"{message_id}.unacknowledged", note.time, mailbox, data)
 
     def vanished(self, stream: str, count: int, reason: str, now: float) -> None:
-        """Mail of which only the number is known."""
+        """Drafts an event for mail that is gone, and of which only the count is known."""
         data = Data(reason=reason, count=count, stream=stream)
         self._draft("delivery.failed", f"vanished.{secrets.token_hex(8)}", now, None, data)
 

@@ -1,7 +1,7 @@
-"""Folding the log, the mail's headers and the accounts into the index. It writes to no stream.
+"""The *fold*: reading the log, the mail's headers and the accounts into the index. It writes to no stream.
 
 A standby does only this. The bookkeeper carries on with the same fold, and also applies each batch that it logs.
-From an empty index it is the rebuild. Nothing rewinds: if a stream has gone back, the index is dropped.
+Folding into an empty index rebuilds it. Nothing rewinds: if a stream has gone back, the index is dropped.
 """
 
 import time

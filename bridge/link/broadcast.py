@@ -1,4 +1,4 @@
-"""Telling every process of the mediator something. Any notice may be lost, so each user has a way to make that good."""
+"""Notices to every process of the mediator. Any may be lost, so each user needs a way to recover from that."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable

@@ -1,4 +1,7 @@
-"""The store's time. It follows the NATS servers' clocks, but not at once where those jump or disagree."""
+"""The store's time, called the *believed* time.
+
+It follows the NATS servers' clocks, but not at once where those jump or disagree. `time_rule.py` has the rules.
+"""
 
 import logging
 import time
@@ -75,7 +78,7 @@ class Clock:
         begun = time_rule.at_start(self._readings(now, answers), record)
         self._offset += begun - now
         self._leaps = record.leaps if record else ()
-        # Nothing proves that this much time has passed, so the clocks may yet come back.
+        # A long gap may be downtime or a wrong clock. It is noted as a leap, so that it can be undone.
         if begun > (since := record.time if record else time.time()) + FAR_SECONDS:
             self._leaps = time_rule.moved(self._leaps, since, begun, downtime=True)
         self.is_set = True
@@ -102,7 +105,7 @@ class Clock:
         self._warn_of_skew()
 
     def _lead_of(self, answer: Answer) -> float:
-        """The least that fits the answer, so that a slow one moves nothing."""
+        """How far the server's clock is ahead. What the request's duration can explain counts as 0."""
         least, most = (answer.time - at - self._offset for at in (answer.answered_at, answer.asked_at))
         return 0.0 if least <= 0 <= most else least
 

@@ -143,8 +143,8 @@ class Link:
                     skip_subject_validation=True,
                 )
                 client.take_directly(await client.subscribe(self._inbox + "*"), self._on_reply)
-                # Brings the account's limits, and the refusal of a user that could never hear a reply.
-                # Twice, because nats-py's ping can overtake what it has buffered.
+                # A round trip brings the account's limits, and an error if this user may not subscribe to its inbox.
+                # It is made twice, because nats-py's ping can overtake what it has buffered.
                 await client.flush()
                 await client.flush()
                 if causes:
@@ -336,7 +336,7 @@ class Link:
             raise Unavailable("NATS did not take the message") from error
 
     async def tell(self, subject: str, payload: bytes = b"") -> None:
-        """Publishes something whose loss is made good elsewhere."""
+        """Publishes with no guarantee. Use it only where a lost message can be recovered from."""
         with suppress(Unavailable):
             await self.publish(subject, payload)
 

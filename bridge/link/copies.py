@@ -1,7 +1,8 @@
-"""Comparing the servers' copies of a stream, and taking the lead from one that is short.
+"""Comparing the servers' copies of a stream, and replacing a leader that is *short*: it has lost records.
 
 A replica that loses part of a file does not heal, is still called current, and can be elected. Followers answer no
-reads. But a consumer counts what its own server holds, and a cluster places consumers at random.
+reads. But a consumer counts what its own server holds, and a cluster places consumers at random. So consumers are made
+until one has stood on each server.
 """
 
 import asyncio
@@ -18,7 +19,8 @@ from bridge.errors import Denied, Fault, Rejected, Unavailable
 if TYPE_CHECKING:
     from bridge.link.streams import State, Stream
 
-# So many consumers all miss a given server of three once in 3,000 times, and one of five once in 90.
+# How many consumers are made, at most, to get one on a given server. All miss it once in 3,000 times with three
+# servers, and once in 90 with five.
 PLACEMENTS = 20
 # After this long a leader is examined again, if that was refused or it could not be made to step down.
 _ASK_AGAIN_SECONDS = 30.0
@@ -38,7 +40,10 @@ class Copies:
         self._verdict = ("", "", 0.0)
 
     async def fullest(self, state: "State") -> str | None:
-        """The leader, unless it is short and cannot be made to step down. Raises Unavailable if it just did."""
+        """The server to read from: the leader, or a fuller one if a short leader cannot be made to step down.
+
+        Raises Unavailable if the leader has just stepped down.
+        """
         if not state.term:
             return state.leader
         async with self._comparing:
@@ -55,18 +60,21 @@ class Copies:
             if all(count > state.messages for count in counts.values()):
                 if not (surplus := await self.surplus(state)):
                     raise Unavailable("no follower has caught up")
-                # One follower alone may hold more because damage took its notes of deletions.
+                # Every follower must hold more. A single one may only have lost its record of deletions.
                 if min(surplus.values()) > 0:
                     await self.depose(state, max(surplus, key=surplus.__getitem__))
                     return
         except Denied:
-            pass  # Without consumers, the leader's word is all there is.
+            pass  # Without consumers the copies cannot be compared, so the leader is trusted.
         except Rejected:
             until = time.monotonic() + _ASK_AGAIN_SECONDS
         self._verdict = (state.term, state.leader or "", until)
 
     async def require_whole_leader(self) -> None:
-        """For work that takes a record's absence as a fact. It costs requests only after a change of leader."""
+        """Raises if the leader is short. Call it before concluding that a record does not exist.
+
+        It costs requests only after a change of leader.
+        """
         state = await self._stream.recent_state()
         if await self.fullest(state) != state.leader:
             raise self._still_leads(state)
@@ -94,9 +102,9 @@ class Copies:
         )
 
     async def surplus(self, state: "State") -> dict[str, int]:
-        """For each follower that is up to date: how many more records than the leader it certainly holds, or fewer.
+        """For each up-to-date follower, how many more records than the leader it holds. Negative if it holds fewer.
 
-        Writes and deletions during the comparison can hide as large a difference. They cannot feign one.
+        Writes and deletions during the comparison can make a difference look smaller, but never larger.
         """
         await anyio.sleep(timing.FOLLOWER_LAG_SECONDS)
         counts, later = await self._counts(state.reachable), await self._stream.state()

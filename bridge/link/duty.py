@@ -44,8 +44,8 @@ class Duty(Generic[P]):
         self._anyone = link.names.subject("holder", job)
         self._revision = 0
         self._writing = asyncio.Lock()
-        # From when the last holder is sure to have stopped. And the connection on which, and the time until which,
-        # no other node can have begun.
+        # `_alone_from` is when the previous holder has surely stopped. `_trusted` is the connection on which this node
+        # last confirmed its duty, and the time until which no other node can have begun.
         self._alone_from = math.inf
         self._trusted = (0, -math.inf)
 
@@ -86,12 +86,18 @@ class Duty(Generic[P]):
         return progress is not None and progress.holder == self._link.node
 
     async def until_alone(self) -> None:
-        """For work that nothing fences, such as dialling out. A node that was cut off may go on for a moment."""
+        """Waits until the previous holder has surely stopped. One that was cut off may go on for a moment.
+
+        Needed for work that the store cannot refuse, such as dialling out.
+        """
         await anyio.sleep(max(0, self._alone_from - time.monotonic()))
         await self.confirm()
 
     def check(self) -> None:
-        """Call it just before such work. A node that was frozen or cut off may have been replaced."""
+        """Raises unless the duty was confirmed lately. Call it just before each piece of such work.
+
+        A node that was frozen or cut off may have been replaced.
+        """
         if self._trusted < (self._link.session, time.monotonic()):
             raise Unavailable("this node cannot tell whether the duty is still its own")
 
@@ -119,7 +125,7 @@ class Duty(Generic[P]):
                 raise Deposed from error
 
     def _ping_subject(self, node: str) -> str:
-        # Nodes of format 1 are found by the bookkeeper's subject, so that one names no job.
+        # The bookkeeper's subject has no job in it, because nodes of 0.1.0 use that subject.
         return self._link.names.subject("node", node, *([] if self._job == "books" else [self._job]))
 
     async def _on_ping(self, msg: Msg) -> None:
@@ -136,7 +142,8 @@ class Duty(Generic[P]):
                     missed, progress = 0, progress or self._shape()
                     progress.holder = self._link.node
                     await self._write(records.encode(progress))
-                    # The last holder trusts its last reading of the record for a while, and read before this write.
+                    # The previous holder may have confirmed its duty just before this write, and trusts that for a
+                    # while.
                     self._alone_from = time.monotonic() + (0 if vacant else timing.DUTY_TRUST_SECONDS)
                     return progress
             await anyio.sleep(timing.DUTY_PING_SECONDS)

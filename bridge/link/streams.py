@@ -152,7 +152,7 @@ class Stream:
     def __init__(self, link: Link, name: str) -> None:
         self.link = link
         self.name = name
-        # The connection, and the time until which its answers are known to come from the only leader.
+        # The connection on which the leader was last confirmed, and until when no other can have been elected.
         self._led = (0, 0.0)
         self._state = State()
         self.copies = Copies(self)

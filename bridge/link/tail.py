@@ -22,10 +22,11 @@ class WentBack(StoreError):
 
 
 class Tail:
-    """Its first read, and the first on each new connection, raise WentBack if the stream has done so.
+    """A reader that keeps its position in a stream.
 
-    The position is then the stream's end. `on_break` is called before the first read on a new connection: NATS may
-    have come back with other messages than it had, even if with as many.
+    Its first read, and the first on each new connection, raise WentBack if the stream ends before the position. The
+    position then moves to that end. `on_break` is called before the first read on a new connection: NATS may have come
+    back with different messages, even if the stream is as long as it was.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class Tail:
         self._headers_only = headers_only
         self._on_break = on_break
         self._consumer: Consumer | None = None
-        # That of the last read. 0 before the first.
+        # The connection on which the last read was made. 0 before the first.
         self._session = 0
 
     @property
@@ -59,7 +60,7 @@ class Tail:
         """The leader's state. Raises WentBack as `end` does."""
         session, position, state = self.stream.link.session, self.position, await self.stream.state()
         if state.last_seq < position and state.leader:
-            # A follower with a quicker disk may have been read.
+            # The position may come from a follower that was ahead of the leader, so let the leader catch up.
             await anyio.sleep(timing.LEADER_LAG_SECONDS)
             state = await self.stream.state()
             if state.last_seq < position:

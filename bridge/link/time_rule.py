@@ -11,7 +11,7 @@ AGREE_SECONDS = 60.0
 # JetStream's `max_age` is an hour longer than the retention. So mail that a server stamps earlier than this would be
 # removed before its expiry, once that server's clock is right.
 FAR_SECONDS = 3600.0
-# How long a new time must last: if a second clock bears it out, and if none does.
+# How long the servers must keep a new time before it is believed: if a second clock agrees, and if none does.
 BORNE_OUT_SECONDS = 600.0
 ALONE_SECONDS = 86_400.0
 # How often running nodes write the believed time into the store.
@@ -50,7 +50,7 @@ class Readings:
         return sum(agree(time, other) for other in (self.node, *self.servers))
 
     def of_servers(self, believed: float = math.inf) -> float:
-        """The server's time that most clocks back. Between equals: the believed one, and else the first."""
+        """The server time that most clocks agree with. A tie goes to the believed time, and else to the first."""
         return max(self.servers, key=lambda time: (self.backers(time), agree(time, believed)))
 
 
@@ -68,7 +68,7 @@ def at_start(readings: Readings, record: TimeRecord | None) -> float:
         return max(record.time, node) if time < record.time - FAR_SECONDS else record.time
     if record.doubted_lead > 0 and time - record.doubted_lead >= earliest:
         return time - record.doubted_lead
-    # A long downtime moves every clock. If it moved only one server's, the node's fits the record better.
+    # After a long downtime every clock is far past the record. If only one server's is, prefer the node's clock.
     unexplained = time > record.time + 2 * RECORD_SECONDS and readings.backers(time) == 1
     return node if unexplained and earliest <= node < time else time
 
@@ -99,7 +99,8 @@ def lag(leaps: Sequence[Leap], stamp: float) -> float:
     """How far the believed time was behind when it gave this stamp, by the corrections since."""
     seconds = 0.0
     for leap in leaps:
-        # Nodes take a leap at different moments, so its middle tells best on which side a stamp was given.
+        # Nodes make a leap at slightly different moments. So a stamp counts as from before the leap if it is before
+        # the leap's midpoint.
         if not leap.downtime and stamp + seconds < leap.to - leap.seconds / 2:
             seconds += leap.seconds
     return seconds

@@ -1,4 +1,7 @@
-"""What nodes tell the bookkeeper, which alone writes the log. Notes share writes, and few wait for theirs."""
+"""The notes that nodes leave for the bookkeeper, which alone writes the delivery log.
+
+Notes are written in batches. Most callers do not wait for theirs to be stored.
+"""
 
 import asyncio
 import secrets

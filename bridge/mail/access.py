@@ -59,7 +59,7 @@ class Access:
 
     async def _find_changes(self) -> None:
         if self._changes is None or not self._changes.is_unbroken:
-            # Nothing tells what has changed until now, so all are checked.
+            # Changes before this point were not followed, so every watched account is checked.
             self._changes = await self._records.tail("account.*").from_now()
             self._to_check.update(self._watched)
         # After any error, the next round begins anew.

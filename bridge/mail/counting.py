@@ -15,7 +15,8 @@ from bridge.mail.mailboxes import Mailboxes
 
 # So many processes can each use their part of the room at once, and together not pass the limit.
 PROCESSES = 16
-# Readings while a mailbox would go from empty to full. The chance of none after the first quarter is under 1e-10.
+# On average, the count is read this often while a mailbox goes from empty to full. The chance that it is never read in
+# the last three quarters is under 1e-10.
 _READINGS = 32
 _RETRY_SECONDS = 10
 
@@ -30,7 +31,7 @@ class Counting:
         self._limit = limit
         # For each mailbox over a quarter full: how many messages this process may still add without reading.
         self._allowances: dict[str, int] = {}
-        # Whether every mailbox that is filling is among those. Reports from before a connection are not heard.
+        # Whether `_allowances` has every such mailbox. Not after a new connection, since reports may have been missed.
         self._knows_all = False
         self._outages = 0
         self._survey_due = asyncio.Event()

@@ -30,7 +30,7 @@ class Disk:
             with suppress(OSError):
                 disk = shutil.disk_usage(self._folder)
                 room = disk.free - self._under_way - working_room(disk.total)
-                # Only a part, since other workers write too.
+                # Only a part of the free room is used before the disk is asked again, since other workers write too.
                 self._allowance, self._allowed_until = room // 16, time.monotonic() + _READING_SECONDS
                 if size > room:
                     raise StoreFull

@@ -1,4 +1,4 @@
-"""Reading a mailbox in order, page by page, through one explicit-ack consumer."""
+"""A *drain* reads one mailbox in order, page by page, through one explicit-ack consumer."""
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -10,8 +10,8 @@ from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.replicas import View, complete_before, leader_agrees
 from bridge.mail.vouched import Vouched
 
-# A follower's pages are checked against the leader anyway, so several are pulled at once. That saves pulls, and
-# the check is one read when they reach the mailbox's end.
+# From a follower, this many pages are pulled at once. That saves pulls. And if they reach the mailbox's end, one read
+# of the leader is enough to check a page.
 FOLLOWERS_PAGES = 4
 
 
@@ -21,7 +21,8 @@ class Drain:
     def __init__(self, mailboxes: Mailboxes, vouched: Vouched, mailbox: str, consumer: Consumer) -> None:
         # By id, oldest first: what was delivered, and the subject that acknowledges it.
         self.unacknowledged: dict[str, tuple[Entry, str]] = {}
-        # Whether no replica holds older mail, or any between those messages. Only then may a purge delete them.
+        # A purge deletes everything up to a sequence. So it may delete those messages only while this is true: no
+        # replica holds other mail before or between them.
         self._gapless = False
         self.consumer = consumer
         self._mailboxes = mailboxes
@@ -32,7 +33,7 @@ class Drain:
         self._ahead: list[Pulled] = []
         self._max_bytes = 0
         self._complete_before = 0.0
-        # Whether the consumer is known to have passed over nothing that the leader counts.
+        # Whether the consumer is known to have skipped no message that the leader counts.
         self._pulled_all = True
 
     @property
@@ -47,7 +48,7 @@ class Drain:
     def can_give(self, after: int, count: int, max_bytes: int) -> bool:
         """Whether its next page is the mail behind the sequence `after`, or for 0 the oldest."""
         if last := next(reversed(self.unacknowledged.values()), None):
-            # On a cluster, a page is checked by counting the whole mailbox. That fails if it does not begin there.
+            # On a cluster, a page is checked against the mailbox's count. That works only for the oldest mail.
             follows = after == last[0].seq and not self._mailboxes.replicated
             return follows and self.consumer.pending > 0 and not self.consumer.spent
         if after:
@@ -59,7 +60,10 @@ class Drain:
     async def next_page(
         self, state: State, count: int, max_bytes: int, opened: Callable[[Sequence[Stored]], list[Mail]]
     ) -> list[Mail]:
-        """Empty unless it is the leader's oldest mail, and all of it opens. `state` has the mailbox's count."""
+        """The next page of mail. `state` has the mailbox's count.
+
+        The page is empty if the leader's copy has other mail first, or if a message is unreadable or has expired.
+        """
         replicated = self._mailboxes.replicated
         # What was pulled earlier may be out of date, wherever it came from.
         from_leader = not self._ahead and self.consumer.server == state.leader
@@ -72,14 +76,15 @@ class Drain:
         if not page or len(page) < len(pulled[:count]):
             return []
         view = View(len(pulled) + self.consumer.pending, pulled[-1].seq, self._complete_before)
-        # A late purge of the mailbox that a consumer read before can move it forward. It then counts too few.
+        # A reused consumer can be moved forward by a late purge of its previous mailbox. It then counts too few.
         whole = from_leader and view.messages >= sum(state.subjects.values())
         entries = [mail.entry for mail in page]
         if replicated and not (whole or await leader_agrees(self._mailboxes, state, view, entries)):
             return []
         self._gapless = self._pulled_all and self._vouched.covers(self._mailbox, state)
         if self._gapless and replicated and view.messages < sum(state.subjects.values()):
-            # Only the leader's reads have borne this page out, and they may have been a new leader's.
+            # The counts differ, so the page was confirmed by single reads. A new leader may have answered those, and
+            # nobody has vouched for that one.
             self._gapless = (await self._mailboxes.stream(self._mailbox).state()).term == state.term
         self.unacknowledged |= {e.id: (e, p.ack_subject) for e, p in zip(entries, pulled, strict=False)}
         return page
@@ -90,8 +95,8 @@ class Drain:
         consumer, count = self.consumer, min(count, *state.subjects.values())
         async with self._mailboxes.reading_bodies:
             self._ahead = await consumer.pull(count, max_bytes)
-        # A server passes over a record with a flipped bit, and goes on counting it. So counts prove a pull whole
-        # only at the mailbox's end. Short of that, only the leader's copy has been read through by the bookkeeper.
+        # A server skips a damaged record but still counts it. So the counts show that nothing was skipped only at the
+        # mailbox's end. Before the end, only the leader's copy is trusted: the bookkeeper has read all of it.
         full = consumer.server == state.leader and (len(self._ahead) == count or consumer.spent)
         self._pulled_all &= state.leader is None or full or not consumer.pending
 

@@ -101,7 +101,8 @@ class Intake:
             on_defaults = account.max_messages is None and account.max_bytes is None
             plain = only_small and on_defaults and not await self._quota.is_crowded_with(mailbox, size)
             gate = self._gates.setdefault(mailbox, _Gate())
-            # Behind a checked write, the decision waits for what that write finds.
+            # If a checked write is running, wait for it: the count that it reads decides whether this one needs a
+            # check.
             async with gate.turn:
                 if not (plain and self._counting.may_skip(mailbox)):
                     await gate.until_clear()
@@ -115,7 +116,8 @@ class Intake:
         self, to: Recipient, payload: bytes, now: float, until: float, expires: float | None
     ) -> _Record:
         keys = self._mailboxes.keys
-        # A message that may expire within the retry window must not stand in for one that lives longer.
+        # The retry key includes an early expiry. Otherwise a longer-lived copy would count as a retry, and be lost
+        # when the first expires.
         brief = expires if expires is not None and expires < now + self._limits.retry_seconds else ""
         retry_key = keys.digest(b"retry", f"{to.mailbox} {to.name_hash} {brief} ".encode() + payload)
         header, body = compose(keys, to.mailbox, to.name_hash, payload, now, until)

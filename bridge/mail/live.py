@@ -43,7 +43,7 @@ class Feed:
         # Mail may have been stored that no wake-up named, so the mailbox is read until nothing follows.
         self._unsure = True
         self._ended = False
-        # When `position` was last known to be right, and how many outages since then are yet to be looked into.
+        # When `position` was last known to be right, and how many outages since then `_rewind` has yet to handle.
         self._right_at = live.mailboxes.link.clock.now()
         self._outages = 0
         self._wakeup = asyncio.Event()
@@ -112,7 +112,7 @@ class Feed:
         while self._unsure or self._announced > self.position:
             await self._turn()
             if not self.position:
-                # The position would move past the backlog that a short leader lacks.
+                # A leader that has lost mail would have the feed skip the backlog, so compare the replicas first.
                 stream = self._live.mailboxes.stream(self._mailbox)
                 await stream.copies.fullest(await stream.recent_state())
             unsure, announced = self._unsure, self._announced

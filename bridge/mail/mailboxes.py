@@ -107,8 +107,9 @@ class Mailboxes:
         if listed >= count:
             self._miscounted.discard(mailbox)
         elif mailbox not in self._miscounted:
-            # Acks during the listing shorten it too. But what was there before it and is there still must be in it.
-            # The server reads its last sequence before it counts, so that takes a further request.
+            # A short listing may mean damage, or only acks during the listing. So count again, and subtract all that
+            # the stream has stored since: what remains was there throughout, and must have been listed. The stream's
+            # end is read separately and last, because the server reads it before it counts.
             left, end = _count(await self._state(mailbox)), (await self.stream(mailbox).state()).last_seq
             if left - (end - state.last_seq) > listed:
                 self._miscounted.add(mailbox)
@@ -121,7 +122,8 @@ class Mailboxes:
             with self.link.faults.worked_around("listing mail through a consumer"):
                 server, entries = await self._headers(mailbox, None)
                 if self.replicated and server != state.leader:
-                    # A follower may lag, in new mail or in deletions. On a busy mailbox, counts cannot tell.
+                    # A follower may lack new mail, or still hold deleted mail. Add the leader's newest, and list the
+                    # leader's copy if the count still differs.
                     entries += await self._walk(mailbox, entries[-1].seq, _FEW) if entries else []
                     if len(entries) != _count(await self._state(mailbox)):
                         _, entries = await self._headers(mailbox, state.leader)

@@ -65,9 +65,8 @@ class Pickup:
                 if batch:
                     self.deliveries.of(mailbox).forget_before(batch[0].entry)
                 else:
-                    await self._mailboxes.listing(
-                        mailbox
-                    )  # Finds out whether damage has taken what is counted.
+                    # A listing notices, and reports, if damage has taken mail that is still counted.
+                    await self._mailboxes.listing(mailbox)
             if batch:
                 self.deliveries.fetched(mailbox, [mail.entry for mail in batch])
             return batch
@@ -105,7 +104,7 @@ class Pickup:
         return found[0] if found else None
 
     async def _require_absence_to_last(self, mailbox: str) -> None:
-        """Raises if mail that the leader lacks may be back: a deletion failed halfway, or the leader is short."""
+        """Raises if mail that seems gone may come back: a deletion failed halfway, or the leader has lost mail."""
         stream = self._mailboxes.stream(mailbox)
         await stream.check_writes()
         await stream.copies.require_whole_leader()

@@ -126,7 +126,7 @@ class Quota:
         # Until a shard is nearly full, an empty mailbox takes one message of any size.
         most_stored = allotment(self._limits.shard_bytes, fill) if count or fill > _NEARLY_FULL else math.inf
 
-        # The mailbox is listed only if it could be at a limit, were all its messages as large as they may be.
+        # No listing is needed if the mailbox is within its limits even with every message at the largest size.
         at_most = count * (self._small_bytes if only_small else self._limits.message_bytes) + size
         if count < most_messages and at_most <= min(most_bytes, most_stored - (count + 1) * overhead):
             return None

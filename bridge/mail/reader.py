@@ -101,7 +101,8 @@ class Reader:
         if drain is None or not goes_on:
             if drain:
                 await self._spares.give_back(mailbox, drain.consumer)
-            # Pages from a follower can be purged only if one pull reaches the mailbox's end.
+            # A follower's pages can be deleted by a purge only if one pull reaches the mailbox's end. So a longer
+            # mailbox is read on the leader.
             on_leader = held > count * FOLLOWERS_PAGES and self._vouched.covers(mailbox, state)
             consumer = await self._spares.take(mailbox, state, on_leader=on_leader)
             drain = Drain(self._mailboxes, self._vouched, mailbox, consumer)
@@ -119,7 +120,7 @@ class Reader:
             return
         delivered = Delivered(*drain.named_by(message_ids))
         if not (goes_on := await drain.acknowledge(message_ids)):
-            # Before the purge, which would have the server bring the consumer up to date.
+            # Done before the purge, or the server would spend time updating a consumer that is finished.
             await self._spares.give_back(mailbox, drain.consumer)
         yield delivered
         if goes_on:

@@ -30,7 +30,7 @@ def complete_before(mailboxes: Mailboxes, state: State, server: str) -> float:
 
 
 async def leader_agrees(mailboxes: Mailboxes, state: State, view: View, batch: list[Entry]) -> bool:
-    """Whether the batch, with which the view begins, is the mailbox's oldest mail. `state` has the leader's count."""
+    """Whether the leader too has `batch`, the start of the view, as the oldest mail. `state` has the leader's count."""
     if len(batch) > 1 and await _same_by_count(mailboxes, state, view, batch[0].mailbox):
         return True
     mailbox, sequences = batch[0].mailbox, [entry.seq for entry in batch]

@@ -31,7 +31,8 @@ class SpareConsumers:
     async def take(self, mailbox: str, state: State, *, on_leader: bool) -> Consumer:
         """An explicit-ack consumer at the start of the mailbox. `state` is its stream's."""
         spares, subject = self._usable(mailbox), self._mailboxes.subject(mailbox)
-        # The leader's need no check. A server that is not up to date may be down.
+        # A consumer on the leader is best, since its pages need no check. One on a server that lags is not used, since
+        # that server may be down.
         best = [spare for spare in spares if spare.server == state.leader]
         if not (best or on_leader):
             best = [spare for spare in spares if spare.server in state.up_to_date]

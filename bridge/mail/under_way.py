@@ -32,7 +32,7 @@ class _Handover:
 
 
 class UnderWay:
-    """A key names who is taking the mail, and a number what is awaited, such as a message's sequence."""
+    """For each taker of mail, named by a key, the numbers that it has yet to confirm. Most are sequences."""
 
     def __init__(self, link: Link) -> None:
         self._link = link

@@ -1,7 +1,8 @@
-"""Which leaders the bookkeeper has found to hold all waiting mail.
+"""Which leaders the bookkeeper *vouches* for: it has found that they hold all waiting mail.
 
-A purge deletes a mailbox's mail up to a sequence, on every replica. Under a leader that has lost some, it would take
-the others' good copies unseen. So an ack is a purge only if its page was read in a term that is vouched for.
+A purge deletes a mailbox's mail up to a sequence, on every replica. If the leader has lost a message, a purge would
+also delete the followers' good copies, which were never delivered. So acknowledged mail is purged only if it was read
+under a leader that is vouched for. Otherwise it is deleted one message at a time.
 """
 
 import anyio

@@ -70,7 +70,8 @@ class Wakeups:
 
     def _on_announcement(self, words: Words) -> None:
         for item in words[1:]:
-            # A later version may add to an item, or add other items. The audit finds any mail that they meant.
+            # A later version may add to an item, or add other items. If one is skipped here, `_audit` still finds its
+            # mail.
             with suppress(ValueError):
                 mailbox, seq, *_ = item.split(":")
                 self._heard[shard_of(mailbox)].add(int(seq))

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 async def refuse_beside_old_nodes(link: Link, manifest: Manifest | None) -> None:
     if manifest is None or manifest.format > 1 or not await any_node_runs(link):
         return
-    # A new node serves only after it has changed the format, so one that is found before that is an old one.
+    # A new node changes the format before it serves. So any node that is found while the format is 1 is an old one.
     if (manifest := await latest_manifest(link)) and manifest.format == 1:
         raise SetupError(
             "A node of version 0.1.0 is still using this store, and would misread what this version writes. "

@@ -96,7 +96,7 @@ async def intake_closed(store: Store) -> AsyncIterator[None]:
 async def purge_excess(store: Store, agreed: Excess | None) -> int:
     """Removes what exceeds the limits now, unless that is more than was agreed to. Returns how many."""
     current = await patiently(lambda: excess(store))
-    # Mail that has only grown too old since is what `shortened` announced.
+    # Mail that has merely grown too old since then needs no new consent: `shortened` announced it.
     crowded = {entry.id for entry in current.over_bytes}
     if agreed and not crowded <= {entry.id for entry in agreed.entries}:
         raise SetupError(

@@ -22,7 +22,7 @@ CLAIM_SECONDS = 20
 # The server walks all events under retry whenever one is put off, so their number is bounded.
 RETRIED_AT_ONCE = 10_000
 _REPLAYS_AT_ONCE = 64
-# One replay writes its mark up to three times, so marks go faster than they come.
+# A mark records that a failure was replayed. More are dropped at once than one replay writes, so they cannot pile up.
 _MARKS_DROPPED_AT_ONCE = 8
 _CONSUMER = "webhook-dispatch"
 _CONSUMER_NOT_FOUND = 10014

@@ -51,7 +51,7 @@ class Relay:
                     for start in range(0, len(events), _EVENTS_AT_ONCE):
                         await self._queue_all(job, events[start : start + _EVENTS_AT_ONCE])
                 await job.finish()
-            # Should the consumer be lost, the next one must not go back to this node's start.
+            # A consumer that replaces a lost one starts here. Going back to this node's start would repeat events.
             self._since = time.monotonic()
 
     def _events_in(self, job: Job) -> list[bytes]:

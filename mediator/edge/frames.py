@@ -89,7 +89,7 @@ class Frames:
         if SEND_EOF in replies:
             self._closed_by_protocol(b"".join(replies))
             return
-        # These are pongs, which would pile up without end for a client that does not read.
+        # The replies are pongs. They are dropped if the client is not reading, or they would pile up without end.
         if replies and not self._wire.behind:
             self._wire.write(b"".join(replies))
         self._partial_bytes = len(data) if events else self._partial_bytes + len(data)

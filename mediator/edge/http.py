@@ -145,7 +145,7 @@ class Http:
         request.keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
         request.peer = self._peer_behind_proxy(headers) if self._wire.is_proxy else self._wire.peer
         if self._ready:
-            # So a client that sends without waiting can queue no more requests than fit in one piece.
+            # Reading stops, so a client can pipeline no more requests than fit in one piece that the wire parses.
             self._wire.pause()
         if parser.should_upgrade():
             return  # The parser raises next.

@@ -1,7 +1,7 @@
-"""The edge's TCP connections: their cap, their deadlines, and the pace at which each is read.
+"""A *wire* is one TCP connection of the edge. Here are their cap, their deadlines and the pace of reading them.
 
-Parsing is work too, since one read can hold thousands of tiny frames or requests. So a connection is parsed in
-small pieces, each when its client's share of time allows.
+Parsing is work too, since one read can hold thousands of tiny frames or requests. So a connection is parsed in small
+pieces, each when its client's share of time allows.
 """
 
 import asyncio
@@ -58,7 +58,7 @@ class Wires:
         task.add_done_callback(self._tasks.discard)
 
     async def keep_deadlines(self) -> None:
-        """One look at all of them each second spares every request and every socket a timer."""
+        """Checks every wire's deadline once a second, so that no request or socket needs a timer of its own."""
         while True:
             await anyio.sleep(1)
             now = monotonic()

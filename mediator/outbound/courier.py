@@ -41,7 +41,7 @@ from mediator.telemetry.instruments import Instruments
 log = logging.getLogger(__name__)
 
 MOST_POSTS_AT_ONCE = 3072
-# Wallets share the store's allowance for reading bodies, and must not queue behind thousands of these.
+# The store reads only a few bodies at a time. Posts take few of those turns, so that pickups do not wait.
 _READS_AT_ONCE = 4
 _PAGE = 1000
 
@@ -135,7 +135,7 @@ class Courier:
             self._agenda.add(mailbox)
 
     async def _on_accounts(self, accounts: list[Stored]) -> None:
-        """Nothing else brings a visit to a blocked account."""
+        """A blocked account is not visited again by itself. The change that unblocks it brings the next visit."""
         for mailbox in _mailboxes_of(accounts) & self._states.keys():
             self._agenda.add(mailbox)
 
@@ -243,7 +243,7 @@ class Courier:
         return self._apply(box.id, failed)
 
     async def _post(self, endpoint: Endpoint, mail: Mail, queued: _Queued) -> Answer | NoAnswer | Event:
-        """An event, if it is not yet time to post."""
+        """The endpoint's answer, or why there was none. If it is too early to post, an event for `posting.after`."""
         mailbox = mail.entry.mailbox
         standing = self._standing(mailbox)
         try:
@@ -259,7 +259,7 @@ class Courier:
                 body = _for_route(mail.payload, endpoint)
                 return await self._agents.post(to, body, content_type_of(body))
         except NoAnswer as error:
-            # A new one, because the traceback would keep the envelope in memory until the next collection.
+            # A new exception, because the old one's traceback would keep the envelope in memory.
             return NoAnswer(error.cause)
         return NoAnswer(Cause.TIMEOUT)  # It had to give its place to another.
 

@@ -31,8 +31,8 @@ class Pacing:
     ) -> Iterator[float]:
         """The seconds to wait, one after the other, before a post.
 
-        A post first queues within its part, and only then for the address. So the long queue of one busy port,
-        or of failing endpoints, leaves room for the others at that address. A wait that is longer than
+        A post first waits among those of its standing (see `_PARTS`), and only then in the queue of the whole address.
+        So one busy port, or many failing endpoints, cannot hold up the others there. A wait that is longer than
         `patience` takes no place in the queue, and the post must be given up.
         """
         hosts = {_host_of(address) for address in addresses}

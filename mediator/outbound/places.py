@@ -8,13 +8,13 @@ import anyio
 
 _LARGE_BYTES = 16 * 1024
 _LARGE_PLACES = 48
-# Endpoints that are failing have large places of their own, and keep them for as long as a post may take.
+# Large posts to failing endpoints have places of their own, and are never cancelled to make room.
 _LARGE_PLACES_FOR_FAILING = 16
 _GIVE_WAY_SECONDS = 1.0
 
 
 class Places:
-    """When all large places are taken, the post that has gone unanswered the longest gives way."""
+    """A post needs a *place* while it runs. When those for large posts are all taken, the oldest post is cancelled."""
 
     def __init__(self, posts_at_once: int) -> None:
         self._for_failing = posts_at_once // 3

@@ -18,7 +18,8 @@ STARTING_SECONDS = 5.0
 _HEARD_SECONDS = 0.5
 _HASTENED_SECONDS = 5.0
 REFUSALS_BEFORE_PASSING = 5
-# Later mail is offered once each. In case the endpoint was at fault then, every so many rounds offer all again.
+# While the oldest message keeps being refused, each later one is offered once. The endpoint may have been at fault
+# then, so after this many more refusals all are offered again.
 _ROUNDS_PER_SWEEP = 4
 # These say that the endpoint is busy or down. Any other error status may be about the envelope.
 NOT_ABOUT_THE_ENVELOPE = (408, 429, 502, 503, 504)
@@ -39,8 +40,10 @@ Phase = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    """Mail goes oldest first. A refusal does not say whether the envelope or the endpoint is at fault, so an envelope
-    steps aside only once the endpoint has kept refusing it and has then taken a later one.
+    """Which message is posted next. Mail goes oldest first, but one that *steps aside* no longer holds up the rest.
+
+    A refusal does not say whether the envelope or the endpoint is at fault. So an envelope steps aside only once the
+    endpoint has kept refusing it and has then taken a later one.
     """
 
     # Whatever is left up to here has stepped aside.
@@ -98,8 +101,10 @@ class WaitsForTurn:
     seconds: float
 
 
-# The agent has made a request. There is a weaker sign that a try may work. The endpoint takes connections again.
-# No mail lies behind the order's position.
+# "heard": the agent has made a request.
+# "hastened": there is a weaker sign that a try may work, such as new mail.
+# "listens": the endpoint takes connections again.
+# "no_more_mail": no mail follows the order's position.
 Event = Failed | Taken | WaitsForTurn | Literal["heard", "hastened", "listens", "no_more_mail"]
 
 

@@ -1,7 +1,7 @@
 """Waking the phones of wallets that have mail and are not collecting it. One node does it for all.
 
-That node follows the mail streams itself, and saves a position from which no push is owed. So a push waits
-for nothing else, and the next node finds every one that was still to be made.
+That node follows the mail streams itself, so pushes do not wait for the bookkeeper. It saves the position up to which
+no push is owed, and a node that takes over reads on from there.
 """
 
 import logging

@@ -6,7 +6,7 @@ from bridge import timing
 from bridge.log.last_attempts import PushAttempt
 from mediator.net.backoff import Backoff
 
-# Mail that comes this soon after a push shares it, unless the wallet has collected in between.
+# Mail that comes this soon after a push gets none of its own, unless the wallet has collected in between.
 BURST_SECONDS = 5.0
 LONGEST_PAUSE_SECONDS = 3600.0
 # A wallet that polls counts as collecting until its next poll is this late. Slower polling than the longest

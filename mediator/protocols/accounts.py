@@ -1,7 +1,7 @@
 """All that a handler sees of the accounts. Names are in canonical form.
 
-A request that a contact of its sender could have forged gets a *forgeable* view. That one opens an account for a name
-that nobody holds, adds a few names, and changes nothing else.
+Some envelopes could have been forged by a contact of their sender. Such a request gets a *forgeable* view, which can
+open an account for a name that nobody holds and add a few names, but change nothing else.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -24,7 +24,7 @@ class Deadline:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         task: Any = asyncio.current_task(self._loop)
         overdue = self._due.pop(task, None) is None
-        # A cancellation that someone else has asked for as well stays one.
+        # If someone else has cancelled the task too, the cancellation goes on and is not turned into a timeout.
         if overdue and not task.uncancel() and kind is asyncio.CancelledError:
             raise TimeoutError from error
 

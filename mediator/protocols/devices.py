@@ -37,7 +37,7 @@ async def set_device(request: Request, service: PushService, info: DeviceInfo) -
         wanted = known if known and known.service != service else None
     if wanted != known:
         request.services.rates.charge(rates.REGISTERED_BYTES, request.peer.client, len(token))
-    # Noted even if it changes nothing now, since it would once the device is another.
+    # The request is noted even if it changes nothing now. Replayed later, it could bring back an old device.
     if not await account.first_sight(DEVICE, request.fingerprint) and wanted != known:
         raise problems.replayed()
     if token:

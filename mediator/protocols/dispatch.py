@@ -127,7 +127,10 @@ class Dispatcher:
         return headers
 
     def _charged(self, problem: Problem, peer: Peer, size: int) -> Problem:
-        """Once an address has sent too much that is useless, its connections that did so are refused unheard."""
+        """Counts a useless envelope against its address.
+
+        Past the limit, those connections of the address that have sent one are refused before anything is opened.
+        """
         if problem.reason in ("malformed", "unsupported", "unauthenticated"):
             peer.conduct.has_failed = True
             if wait := self.services.rates.overdraw(

@@ -24,7 +24,7 @@ async def forward(
         accounts.log_refusal("already_expired", account)
         raise problems.already_expired()
     if account is None or account.record.blocked:
-        # The sender gets one answer for both, since a block is between the operator and the account.
+        # A blocked recipient gets the same refusal as an unknown one, so that senders do not learn of the block.
         accounts.log_refusal("blocked" if account else "unknown_recipient", account)
         raise problems.unknown_recipient()
     largest = account.record.max_bytes or request.services.settings.mailbox_max_bytes

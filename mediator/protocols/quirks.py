@@ -35,7 +35,7 @@ def wants_binary_frames(first: Opened, dialect: str | None) -> bool:
 
 def wants_bare_live_mail(opened: Opened) -> bool:
     """Indicio's didcomm-messaging drops a live `delivery`, and takes only the envelope itself."""
-    # What is forgeable gets only what is encrypted to the wallet.
+    # Never for a request that could be forged: a bare envelope is not encrypted again to the wallet that asked.
     return opened.channel is not None and not opened.tagless and opened.channel.typ == _INDICIO_AUTHCRYPT_TYPE
 
 

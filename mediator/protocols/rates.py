@@ -38,7 +38,7 @@ class Rates:
         self._buckets.owe((rule.name, key), owed)
 
     def overdraw(self, rule: Rule, key: str | None, cost: float) -> float:
-        """For work that is already done. Returns how long the allowance is then used up, by a second at most."""
+        """Charges for work that is already done, even past the limit. Returns the wait, which is a second at most."""
         if self._rate_limit and key is not None:
             self._buckets.owe(
                 (rule.name, key),

@@ -75,7 +75,7 @@ class Conduct:
     version: "DidcommVersion | None" = None
 
 
-# Those made for every request are structs, which take a tenth of a frozen dataclass's time to make.
+# `Peer` and `Response` are made for every request. As structs they take a tenth of a frozen dataclass's time.
 class Peer(Struct, frozen=True):
     # The network address that limits count by. None for a client inside the NATS system.
     client: str | None

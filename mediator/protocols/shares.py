@@ -110,7 +110,7 @@ class Share:
 
 @types.coroutine
 def _timed(share: Share, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-    """Stands between a coroutine and its task, passing on all that they say to each other."""
+    """Runs the coroutine step by step, as `await` would, and charges the share for the time of each step."""
     resume: Callable[[Any], Any] = work.send
     given = None
     while True:

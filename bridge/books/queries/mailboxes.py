@@ -129,7 +129,7 @@ class MailboxQueries:
         return q.MailboxPage(page, f"0_{ids[limit - 1]}" if len(ids) > limit else None)
 
     def heard_before(self, question: q.HeardBeforeQuestion) -> q.HeardBefore:
-        # A `heard` of 0 stands for never, and no id comes after "g".
+        # A `heard` of 0 stands for never. The cursor "0_g" skips those rows, since ids are hex and so sort before "g".
         start, totals = None if question.never_too else "0_g", (None, None)
         page = self._page(_HEARD_BEFORE, question.cursor or start, question.limit, until=question.time)
         if question.cursor is None:

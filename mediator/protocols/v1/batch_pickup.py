@@ -37,7 +37,7 @@ async def status_request(request: V1Request) -> Outgoing:
 
 
 def _taker(request: V1Request, account: AccountView) -> str:
-    """By address too, so that a stranger's replay keeps no batch from the wallet."""
+    """The key under which a batch is under way. It has the client's address, so a replay cannot hold up the wallet."""
     return request.services.keys.digest(
         b"batch-taker", f"{account.mailbox.id} {request.peer.client}".encode()
     )

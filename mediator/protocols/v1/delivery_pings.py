@@ -24,11 +24,12 @@ _MAC_BYTES, _BODY_BYTES = 8, 40
 
 
 class Confirmed(msgspec.Struct, array_like=True, frozen=True):
-    # The turn of the socket that the ping was written to, if the ping is there to prove that socket.
+    # The socket's turn (see `replays.Sockets`), if the ping checks that the wallet itself reads that socket.
     turn: int = 0
     # The size that was asked for, if the ping ends a batch.
     batch_size: int = 0
-    # No message is younger than this second. A restored store gives the same sequences to later mail.
+    # All the messages were accepted by this time. It tells them from later mail to which a restored store gave the
+    # same sequences.
     accepted_by: int = 0
     # The first message's sequence, and then the steps to each further one.
     steps: tuple[int, ...] = ()
@@ -56,7 +57,7 @@ def for_socket(request: V1Request, account: AccountView, turn: int) -> bytes:
 def behind(
     request: V1Request, account: AccountView, mail: Sequence[Entry], batch_size: int = 0
 ) -> list[bytes]:
-    """As many pings as it takes to name the mail. One names about twenty messages."""
+    """The pings to send after this mail, whose answers acknowledge it. One ping names about twenty messages."""
     accepted_by = math.ceil(max(entry.accepted for entry in mail))
     bodies, named = [b""], [0]
     for seq in sorted({entry.seq for entry in mail}):

@@ -1,8 +1,8 @@
 """Implicit delivery, which Bifold uses: after a ping on a socket, mail is written there as it is.
 
-A ping of the mediator's follows the mail, and the wallet's answer deletes it. For an account that has never answered
-one, the answer to a ping frame does. Only an account's newest socket takes mail. Older ones stay open, since Credo
-reconnects at every close, but Credo may have stopped reading them.
+The mediator sends a trust ping after the mail, and deletes the mail when the wallet answers. If the account has never
+answered one, a WebSocket pong is enough. Only an account's newest socket takes mail, since Credo may have stopped
+reading the older ones. Those stay open, because Credo reconnects at every close.
 """
 
 from collections import deque
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 # So many messages are written before the wallet must have confirmed them, or a slow one would get them all again.
 _WINDOW = 50
-# For the news of what an older socket has just been written.
+# How long a new socket waits to hear from other nodes which mail an older socket has just been sent.
 _NEWS_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
 
@@ -49,7 +49,7 @@ def forget(socket: Socket, account: AccountView) -> None:
 
 
 def as_frame(request: V1Request, payload: bytes) -> bytes:
-    """Credo's socket throws on what is no envelope, and would again at every start. Inside one it does no harm."""
+    """Wraps a payload that is no envelope in one. Credo would throw on it otherwise, and again at every start."""
     return payload if looks_encrypted(payload) else pack(payload, request.sender_key)
 
 
@@ -63,7 +63,8 @@ async def start(request: V1Request, socket: Socket, account: AccountView) -> Non
         socket.end_live(mailbox)
         delivery = socket.memory[_memory_key(account)] = _Delivery(request, socket, account)
         if turn and account.record.confirms:
-            # Awaited as mail is, so that the sockets which open at one moment agree on the newest before any begins.
+            # The answer to this socket's ping is awaited like mail, under a negative number that no message has. So
+            # sockets that open together agree on the newest before any of them delivers.
             await request.services.accounts.under_way.change(mailbox, begun=[-turn])
         await socket.go_live(mailbox, nullcontext(delivery.run))
     if turn:
@@ -86,7 +87,7 @@ class _Delivery:
     """One account's implicit delivery on one socket."""
 
     def __init__(self, request: V1Request, socket: Socket, account: AccountView) -> None:
-        # Those of this socket's last requests. It has none if the registry was too full to note any.
+        # The turns of this socket's last requests (see `replays.Sockets`). Empty if the registry was full.
         self.turns: deque[int] = deque(maxlen=4)
         self.outranked = False
         self._request = request
@@ -118,7 +119,8 @@ class _Delivery:
         async for mail in live:
             sockets = await self._until_served(replays.sockets_of)
             proven = sockets.proven in self.turns
-            # A newer socket that is not proven may be a stranger's. It outranks only those that are not either.
+            # A socket is proven once the wallet has answered a ping on it. A newer one may be a stranger's replay, so
+            # it displaces this one only if this one is not proven.
             self.outranked = not proven and sockets.newest > max(self.turns, default=sockets.newest)
             if self.outranked:
                 return
@@ -138,7 +140,7 @@ class _Delivery:
             await anyio.sleep(_RETRY_SECONDS)
 
     async def _once_read(self, mail: list[Entry]) -> None:
-        """The socket has answered the ping frame behind this mail."""
+        """Called when a WebSocket pong shows that this mail has been read."""
 
         async def delete(account: AccountView) -> None:
             if await account.mailbox.acknowledge_for_want_of_proof([entry.id for entry in mail], "socket"):
@@ -146,6 +148,5 @@ class _Delivery:
 
         if self.turns and not self._account.record.confirms:
             await self._until_served(delete)
-        await precedence.mark(
-            self._request, self._account
-        )  # A pickup takes the mark off when the socket is slow.
+        # Marked again, since a pickup takes the mark off when the socket is slow.
+        await precedence.mark(self._request, self._account)

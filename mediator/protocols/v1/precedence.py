@@ -28,7 +28,7 @@ async def _is_marked(request: V1Request) -> bool:
 
 
 async def mark(request: V1Request, account: AccountView) -> bool:
-    """Returns whether a pickup may be under way that does not know of the mark."""
+    """Marks the account as implicit. Returns true if the mark is new and mail waits, which a pickup may be taking."""
     with request.services.faults.reported("marking an account as implicit"):
         if not await _is_marked(request):
             await account.set_part(IMPLICIT, _Mark, lambda _: _Mark())

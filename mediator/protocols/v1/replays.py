@@ -12,13 +12,13 @@ from mediator.protocols.accounts import AccountView
 from mediator.protocols.v1.request import V1Request
 
 _SOCKETS = "sockets"
-# A wallet that confirms nothing may poll every few seconds, and a replay would delete its mail. So many records share
-# its requests, which keeps each write small.
+# A wallet that confirms nothing may poll every few seconds, and a replayed poll would delete its mail. So many of its
+# requests are remembered. They are spread over this many records, which keeps each write small.
 _RECORDS_OF_REQUESTS = 16
 
 
 class Sockets(Seen, frozen=True):
-    """Each request for implicit delivery takes the next turn."""
+    """Orders an account's sockets. Each request for implicit delivery gets the next number, called its *turn*."""
 
     newest: int = 0
     # The last turn whose socket the wallet has shown to be its own, by answering a ping that was written there.
@@ -34,7 +34,7 @@ async def _first_sight(account: AccountView, fingerprint: bytes) -> bool:
 
 
 async def may_stand_for_ack(request: V1Request, account: AccountView) -> bool:
-    """Whether mail may be deleted once it is written in answer: the account confirms nothing, and this is no replay."""
+    """Whether writing the reply is enough to delete its mail: the wallet never confirms, and this is no replay."""
     with suppress(StoreFull):
         return not account.record.confirms and await _first_sight(account, request.fingerprint)
     return False
@@ -48,7 +48,7 @@ async def use_up(account: AccountView, fingerprint: bytes) -> None:
 
 @asynccontextmanager
 async def used_up_if_blocked(request: V1Request) -> AsyncIterator[None]:
-    """Surrounds the signing in. What a block has refused must not work for a stranger once the block is lifted."""
+    """Notes a request that a block refuses, so that nobody can replay it once the block is lifted."""
     try:
         yield
     except problems.Problem:
@@ -59,7 +59,7 @@ async def used_up_if_blocked(request: V1Request) -> AsyncIterator[None]:
 
 async def take_turn(request: V1Request, account: AccountView) -> int | None:
     """Makes the request's socket the newest. None if the registry has no room to note that."""
-    # It may date from before the wallet confirmed anything, when its requests were noted elsewhere.
+    # The request may be from before the wallet first confirmed mail. It was then noted by `_first_sight`.
     if account.record.confirms and await account.has_seen(
         _record_for(request.fingerprint), request.fingerprint
     ):

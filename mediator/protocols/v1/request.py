@@ -142,7 +142,7 @@ class V1Request(Request):
         return Response(200, body, ENCRYPTED_TYPE, after_written=self.after_written)
 
     async def _posted(self, envelope: bytes) -> bool:
-        """An agent with neither a return route nor an endpoint can only be answered in place, so it is."""
+        """Posts the reply if the agent has an endpoint and asked for no return route. Returns whether it did."""
         if self.has_return_route or not (connection := await self.connection()) or not connection.endpoint:
             return False
         wrapped = wrap_in_forwards(

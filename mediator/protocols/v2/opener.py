@@ -45,12 +45,12 @@ def _known_type(message: Message) -> str | None:
         return known_type
     with suppress(EnvelopeError):
         if message.from_prior and ends_relationship(message.from_prior):
-            return _EMPTY  # A message of any type may carry the goodbye.
+            return _EMPTY  # A message of any type may end the relationship.
     return None
 
 
 async def _once_up_to_date(handler: Handler, request: V2Request) -> Message | None:
-    """The sender's account first follows a new DID or a new endpoint."""
+    """Runs the handler, once the sender's account has taken over any new DID or endpoint of the sender's."""
     from_prior = request.message.from_prior
     if from_prior:
         await follow_rotation(request, from_prior)
