@@ -67,11 +67,18 @@ class Reader:
         """
         if choose:
             return await self._chosen(mailbox, after, max_bytes, choose)
+        page, room = list[Mail](), max_bytes
         if state:
             with self._link.faults.worked_around("reading mail through a consumer"):
-                if page := await self._drained(mailbox, after, limit, max_bytes, state):
-                    return page
-        page, room = list[Mail](), max_bytes
+                page = await self._drained(mailbox, after, limit, max_bytes, state)
+        if page:
+            room -= sum(mail.entry.size + _FRAMING_BYTES for mail in page)
+            # A consumer also counts its own headers, and so stops early. A wallet that is reading past mail which it
+            # cannot open gets the rest of the page, to spare it further requests.
+            drain = self.drain_of(mailbox)
+            if not (after and drain and drain.consumer.spent and room > page[-1].entry.size):
+                return page
+            after = page[-1].entry.seq
         while len(page) < limit and (stored := await self._mailboxes.after(mailbox, after)):
             for mail in self._opened([stored]):
                 if (room := room - mail.entry.size - _FRAMING_BYTES) < 0 and page:
