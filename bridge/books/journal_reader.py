@@ -32,17 +32,17 @@ class JournalReader:
         return await (await self._reader.resume_at(max(self.position, self._aside_through))).end()
 
     async def read(self, end: int | None = None) -> list[Record]:
-        """The next page. With `end`, it is empty only once that sequence has been reached."""
+        """The next page. With `end`, it is empty only if no record is left up to that sequence."""
         position = self.position
         if position < self._aside_through:
             query = "SELECT seq, data FROM notes WHERE seq > ? ORDER BY seq LIMIT ?"
             page: list[Record] = self._index.db.execute(query, (position, JOURNAL_PAGE)).fetchall()
-            self.position = page[-1][0]
         else:
             tail = await self._reader.resume_at(position)
             read = tail.read(JOURNAL_PAGE) if end is None else tail.read_towards(end, JOURNAL_PAGE)
             page = [(stored.seq, stored.data) for stored in await read]
-            self.position = tail.position
+        # Never beyond the last record: a failed write uses up a sequence, which a restarted server gives out again.
+        self.position = page[-1][0] if page else position
         if position and page and page[-1][0] - position > len(page):
             log.error(
                 "%s has lost notes. Mail that was acknowledged may be reported as lost", self._stream.name
