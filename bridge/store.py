@@ -18,6 +18,7 @@ from bridge.link.timekeeping import keep_time
 from bridge.log.events import EventLog
 from bridge.log.journal import Journal
 from bridge.log.record import Entry
+from bridge.lookout import Lookout
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.service import MailService
 from bridge.mail.under_way import UnderWay
@@ -52,6 +53,7 @@ class Store:
         self.intake, self.pickup, self.live = self.mail.intake, self.mail.pickup, self.mail.live
         self.reader = self.mail.reader
         self.under_way = UnderWay(link)
+        self.lookout = Lookout(link, limits.store_folder)
         self.bookkeeper = Bookkeeper(
             Sources(link, self.mailboxes, self.journal, self.log, self.records, self.registry), limits
         )
@@ -63,6 +65,7 @@ class Store:
             self.journal.run,
             self.records.run,
             self.under_way.run,
+            self.lookout.run,
             *self.mail.jobs,
             partial(keep_time, self.link),
         ):

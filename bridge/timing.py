@@ -77,3 +77,15 @@ assert SETTLE_SECONDS < PRECEDENCE_SECONDS < CREDO_PICKUP_SECONDS - REQUEST_SECO
 DEADLINE_SECONDS = 12
 STOP_GRACE_SECONDS = 15
 assert UNDER_WAY_SECONDS + REQUEST_SECONDS < DEADLINE_SECONDS < min(CREDO_REQUEST_SECONDS, STOP_GRACE_SECONDS)
+
+# Whatever lasts is checked at least this often. A trouble outlasts two missed checks, and is told to the other
+# processes more often than that. `doctor` asks them, and listens for the last time.
+LOOKOUT_SECONDS = 5.0
+TROUBLE_SECONDS = 16.0
+TROUBLES_TOLD_SECONDS = 1.0
+TROUBLES_HEARD_SECONDS = 0.3
+assert TROUBLES_TOLD_SECONDS < LOOKOUT_SECONDS < TROUBLE_SECONDS / 3
+# Work keeps failing once it has done so for the first time. Failures further apart than the second are unrelated.
+FAILING_SECONDS = 3.0
+FAILURES_APART_SECONDS = 90.0
+assert FAILING_SECONDS < JETSTREAM_SILENCE_SECONDS < FAILURES_APART_SECONDS

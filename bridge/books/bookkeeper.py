@@ -51,7 +51,7 @@ class Bookkeeper:
     async def run(self, cache_file: Path | None = None) -> None:
         sources = self._sources
         indexes = indexes_for_questions(self._limits)
-        cache = Cache(cache_file, sources.log.source, sources.link.clock.now, indexes)
+        cache = Cache(cache_file, sources.log.source, sources.link, indexes)
         while True:
             try:
                 with closing(cache.open()) as index:
@@ -65,10 +65,11 @@ class Bookkeeper:
                 log.info("another node has taken over the books")
             except sqlite3.DatabaseError as error:
                 log.error("the bookkeeper's index failed, and is built anew: %s", error)
+                sources.link.faults.failed("the bookkeeper", str(error))
                 cache.failed(error)
-            except Exception:
+            except Exception as error:
                 # Mail keeps flowing without the books, so a fault here must not end the node.
-                log.exception("the bookkeeper failed, and starts again")
+                sources.link.faults.crashed("the bookkeeper", error)
                 cache.discard()
             await anyio.sleep(1)
 

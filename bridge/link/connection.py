@@ -68,7 +68,7 @@ class Link:
         self.connected = False
         self.client = TunedClient()
         self.clock = Clock()
-        self.faults = Faults()
+        self.faults = Faults(lambda: self.connected)
         self._url = ""
         self._inbox = f"_INBOX.{options.prefix}.{self.node}."
         self._tokens = itertools.count()

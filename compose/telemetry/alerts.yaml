@@ -51,6 +51,15 @@ groups:
             Raise STORE_MAX_BYTES for a mail shard, or REGISTRY_MAX_BYTES for the registry.
             WEBHOOKS fills when the receiver is down.
 
+      # A store that is only filling has the alert above.
+      - alert: MediatorTrouble
+        expr: max by (mediator_reason) (mediator_troubles{mediator_reason!="store_filling"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The mediator has a trouble: {{ $labels.mediator_reason }}"
+          description: "`mediator status` names it, and says what to do."
+
       - alert: MediatorWebhooksLate
         expr: max(mediator_webhooks_lag_seconds) > 900
         for: 5m

@@ -21,13 +21,16 @@ def status(as_json: AsJson = False) -> None:
     try:
         overview = remote.get("/overview", Status, window="1h")
     except NotNow as error:
-        # The bookkeeper cannot work without writes, and its absence would hide the cause.
+        # The bookkeeper's absence would hide its own cause.
+        if not as_json:
+            _print_own_troubles(health)
         raise SetupError(no_writes) if no_writes else error from None
     if as_json:
         print_json(msgspec.to_builtins(overview) | msgspec.to_builtins(health))
     else:
         _print_figures(overview)
-        _print_troubles(overview, writing=not no_writes)
+        _print_own_troubles(health)
+        _print_troubles(overview, healthy=not (no_writes or health.troubles))
     if no_writes:
         raise SetupError(no_writes)
 
@@ -53,7 +56,12 @@ def _print_figures(overview: Status) -> None:
     )
 
 
-def _print_troubles(overview: Status, *, writing: bool) -> None:
+def _print_own_troubles(health: Health) -> None:
+    for trouble in health.troubles:
+        print(f"\n{printable(trouble.detail)}\n  {printable(trouble.fix)}")
+
+
+def _print_troubles(overview: Status, *, healthy: bool) -> None:
     troubles = [
         (trouble, advice.STATES[state].advice, f"mailbox list --state {state}")
         for state, trouble in advice.troubles(overview)
@@ -70,5 +78,5 @@ def _print_troubles(overview: Status, *, writing: bool) -> None:
         )
     for trouble, what_to_do, command in troubles:
         print(f"\n{trouble}.\n  {what_to_do}\n  See: mediator {command}")
-    if writing and not troubles:
+    if healthy and not troubles:
         print("\nNo mailbox needs attention.")

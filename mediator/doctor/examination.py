@@ -83,6 +83,8 @@ async def _examine_store(settings: Settings, link: Link) -> tuple[list[Finding],
             for look in (*[health.copies] * (replicas > 1), health.writes, health.clock, health.losses):
                 check = look.__name__
                 findings.append(await look(link))
+            check = "troubles"
+            findings += await health.troubles(link)
     except StoreError as error:
         fix = "Mend the permissions if they are at fault, or else look at the servers' logs."
         findings.append(refusal(check, error, fix))

@@ -10,6 +10,7 @@ from bridge.link.clock import SKEW_SECONDS
 from bridge.link.connection import Link
 from bridge.link.starting import patiently
 from bridge.link.timekeeping import set_clock
+from bridge.lookout import Lookout
 from bridge.mail.writes import check_writes
 from mediator.doctor.findings import Finding, refusal
 
@@ -47,6 +48,14 @@ async def clock(link: Link) -> Finding:
         return Finding("clock", "ok", "This machine and the NATS server agree on the time.")
     detail = f"This machine is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} the NATS server."
     return Finding("clock", "warning", detail, "Correct the wrong clock. Mail expires by the server's.")
+
+
+async def troubles(link: Link) -> list[Finding]:
+    found = [
+        Finding("troubles", "failure" if trouble.is_grave else "warning", trouble.detail, trouble.fix)
+        for trouble in await Lookout(link).ask_all()
+    ]
+    return found or [Finding("troubles", "ok", "No store is filling, and no running node reports a trouble.")]
 
 
 async def losses(link: Link) -> Finding:

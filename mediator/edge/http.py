@@ -16,6 +16,7 @@ import httptools
 from starlette.types import ASGIApp, Message
 
 from mediator.edge.clients import Budget, client_key
+from mediator.edge.proxy_watch import ProxyWatch
 from mediator.edge.sockets import Sockets
 from mediator.edge.wire import Wire
 from mediator.protocols import problems
@@ -54,6 +55,7 @@ class Site:
     pages: ASGIApp
     bodies: Budget
     max_body_bytes: int
+    proxy_watch: ProxyWatch
 
 
 class _Request:
@@ -144,6 +146,8 @@ class Http:
         request.method = parser.get_method()
         request.keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
         request.peer = self._peer_behind_proxy(headers) if self._wire.is_proxy else self._wire.peer
+        if request.method == b"POST" or parser.should_upgrade():
+            self._site.proxy_watch.saw(self._wire.host, headers, is_named=self._wire.is_proxy)
         if self._ready:
             # Reading stops, so a client can pipeline no more requests than fit in one piece that the wire parses.
             self._wire.pause()

@@ -17,6 +17,7 @@ from mediator.edge.clients import Budget, Places, Proxies
 from mediator.edge.discovery import describe, discovery_app
 from mediator.edge.http import Http, Site
 from mediator.edge.nats_transport import nats_service
+from mediator.edge.proxy_watch import ProxyWatch
 from mediator.edge.sockets import Sockets
 from mediator.edge.wire import Wire, Wires
 from mediator.protocols.dispatch import Dispatcher
@@ -61,6 +62,7 @@ async def edge(
         discovery_app(services, stopping, store.why_not_ready),
         Budget(limited=dispatcher.shares.limited),
         settings.envelope_max_bytes,
+        ProxyWatch(store.link.faults.troubles, limited=dispatcher.shares.limited),
     )
     over_nats = nats_service(dispatcher, store.link, partial(describe, services))
     async with background(wires.keep_deadlines, over_nats.run):

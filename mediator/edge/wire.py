@@ -104,7 +104,7 @@ class Wire(asyncio.BufferedProtocol):
         began, wires = perf_counter(), self.wires
         self._transport = cast(asyncio.Transport, transport)
         self.is_closing = transport.is_closing
-        host = (transport.get_extra_info("peername") or ("",))[0]
+        self.host = host = (transport.get_extra_info("peername") or ("",))[0]
         client = client_key(host)
         self.peer = Peer(client, wires.shares[client], Conduct())
         self.is_proxy = wires.proxies.include(host)

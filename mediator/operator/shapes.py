@@ -20,6 +20,7 @@ from bridge.books.questions import (
     published_as,
 )
 from bridge.limits import MOST_MAILBOX_MESSAGES
+from bridge.link.troubles import Trouble
 from bridge.webhooks.queue import Attempt
 
 API = "/api/v1"
@@ -240,6 +241,7 @@ class Health(Struct):
     """What the answering node knows without the bookkeeper."""
 
     writes_fail: Annotated[str | None, Meta(description="Why the store takes no writes, and the fix.")]
+    troubles: Annotated[list[Trouble], Meta(description="Those of every node, the gravest first.")] = []
 
 
 class AttemptsQuestion(Question, frozen=True):

@@ -28,8 +28,8 @@ def carrying_on(link: Link, doing: str) -> Iterator[None]:
             yield
     except Deposed:
         raise
-    except Exception:
-        log.exception("%s failed, and carries on", doing)
+    except Exception as error:
+        link.faults.crashed(doing, error)
 
 
 async def persist(link: Link, doing: str, work: Callable[[], Awaitable[object]]) -> NoReturn:

@@ -16,6 +16,7 @@ from bridge.concurrency import OnceAMinute, background, each
 from bridge.errors import Unreadable
 from bridge.link.broadcast import Broadcast, Words
 from bridge.link.duty import Duty
+from bridge.link.troubles import Trouble
 from bridge.log.events import Data
 from bridge.log.last_attempts import PushAttempt, push_attempts
 from bridge.log.record import Entry
@@ -34,6 +35,7 @@ from mediator.telemetry.instruments import Instruments
 log = logging.getLogger(__name__)
 
 # FCM asks for a second at least, and twice as long each time.
+_PUSHING = "pushing to phones"
 BACKOFF = Backoff(1.25, 600)
 PUSHES_AT_ONCE = 128
 _GIVE_UP_SECONDS = 86_400
@@ -227,6 +229,14 @@ class Pusher:
 
     def _report(self, mailbox: str, result: Result, *, first: bool) -> None:
         self._instruments.pushed(result.outcome)
+        if result.outcome == "unauthorized":
+            detail, fix = f"No phone is woken: {result.cause}.", "Mend PUSH_FCM_CREDENTIALS_FILE."
+            self._link.faults.troubles.note(Trouble("job_stopped", "push", detail, fix), 2 * BACKOFF.longest)
+        elif result.outcome == "retried":
+            self._link.faults.failed(_PUSHING, result.cause or "no answer")
+        else:
+            self._link.faults.troubles.end("job_stopped", "push")
+            self._link.faults.succeeded(_PUSHING)
         if result.outcome == "sent":
             return self._store.journal.log("push.sent", mailbox, Data())
         if first:

@@ -4,6 +4,7 @@ import logging
 import math
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from http import HTTPStatus
 
 import aiohttp
@@ -12,6 +13,7 @@ from standardwebhooks.webhooks import Webhook
 
 from bridge.concurrency import OnceAMinute, background
 from bridge.errors import Unavailable, Unreadable
+from bridge.link.troubles import Trouble
 from bridge.records import StoreKeys
 from bridge.store import Store
 from bridge.webhooks.jobs import Job
@@ -49,6 +51,15 @@ def retries_within(total_seconds: float) -> list[float]:
 def url_hash(keys: StoreKeys, url: str) -> str:
     """What the store knows a receiver by."""
     return keys.digest(b"webhook-url", url.encode())
+
+
+_REACHING = "posting to the webhook's receiver"
+_STOPPED = Trouble(
+    "job_stopped",
+    "webhooks",
+    "Webhooks are stopped, because the receiver answered 410.",
+    "Replay a failed one to resume, or change WEBHOOK_URL.",
+)
 
 
 class _Receiver:
@@ -93,7 +104,16 @@ class _Dispatcher:
         self._warnings = OnceAMinute()
 
     async def run(self) -> None:
-        await work_through(self._link, "posting webhooks", self._next_job, self._see_through, POSTS_AT_ONCE)
+        async with background(partial(persist, self._link, "checking on webhooks", self._tell_if_stopped)):
+            await work_through(
+                self._link, "posting webhooks", self._next_job, self._see_through, POSTS_AT_ONCE
+            )
+
+    async def _tell_if_stopped(self) -> None:
+        if await self._queue.gone_receiver() == self._receiver.url_hash:
+            self._link.faults.troubles.note(_STOPPED)
+        else:
+            self._link.faults.troubles.end(_STOPPED.kind, _STOPPED.about)
 
     async def _next_job(self) -> Job:
         """Waits for a job, and then for as long as the receiver wants nothing."""
@@ -106,10 +126,7 @@ class _Dispatcher:
                     return job
                 if gone and not told:
                     told = True
-                    log.error(
-                        "webhooks are stopped, because the receiver answered 410. "
-                        "Replay a failed one to resume, or change WEBHOOK_URL"
-                    )
+                    log.error("webhooks are stopped, because the receiver answered 410")
                 await job.extend()
                 await anyio.sleep(1 if gone else min(1, self._held_until - anyio.current_time()))
 
@@ -153,11 +170,13 @@ class _Dispatcher:
 
     def _follow_receiver(self, answer: Answer | None, error: str | None) -> None:
         if error is None:
+            self._link.faults.succeeded(_REACHING)
             if self._spacing:
                 log.info("the webhook receiver takes events again")
             self._failures, self._spacing = 0, 0.0
             return
         self._failures += 1
+        self._link.faults.failed(_REACHING, error)
         down, now = answer is None or answer.status in _OVERLOADED, anyio.current_time()
         if self._failures >= FAILURES_BEFORE_SPACING:
             self._spacing = _DOWN_SPACING_SECONDS if down else _REFUSING_SPACING_SECONDS

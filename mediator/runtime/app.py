@@ -72,6 +72,7 @@ async def mediator(
                 workers(settings, embedded_url, others, public_url, stop, exposition),
                 background(
                     services.outbound.run,
+                    store.lookout.watch_stores,
                     partial(store.bookkeeper.run, settings.data_dir / "cache" / "books.sqlite3"),
                     partial(keep_resealed, store),
                 ),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
+from bridge.link import troubles
 from bridge.log.events import KINDS
 from bridge.store import Store
 from mediator.telemetry.attributes import Attributes, allowed
@@ -49,6 +50,11 @@ def _requests(process: Process) -> Points:
         ({"mediator.request.type": name, "mediator.request.status": status}, count)
         for (name, status), count in process.counts.requests.copy().items()
     ]
+
+
+def _troubles(process: Process) -> Points:
+    counts = Counter(trouble.kind for trouble in process.store.link.faults.troubles.current)
+    return _by("reason", {kind: counts[kind] for kind in troubles.KINDS})
 
 
 def _events(snapshot: Snapshot) -> Points:
@@ -97,6 +103,7 @@ OF_PROCESS: tuple[Metric[Process], ...] = (
            lambda p: int(p.store.mail.writes.work)),
     Metric("store.faults", "counter", "{fault}", "Faults of the store that waiting does not mend.",
            lambda p: _by("reason", p.store.link.faults.counts)),
+    Metric("troubles", "gauge", "{trouble}", "What `mediator status` lists as this process's troubles.", _troubles),
 )
 
 OF_STORE: tuple[Metric[Snapshot], ...] = (

@@ -6,13 +6,9 @@ import anyio
 
 from bridge.books.queries.answers import Figures
 from bridge.books.replica_health import Unwell
-from bridge.concurrency import each
-from bridge.link.streams import call
-from bridge.names import SHARDS
+from bridge.lookout import fills
 from bridge.store import Store
 from bridge.webhooks.queue import Backlog, WebhookQueue
-
-_REFUSING_STREAMS = (*(f"MAIL_{shard}" for shard in range(SHARDS)), "REGISTRY", "WEBHOOKS")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,16 +42,11 @@ class Survey:
             snapshot = await self._take()
         self.latest = snapshot
 
-    async def _fill(self, role: str) -> float:
-        link = self._store.link
-        info = await call(link, f"STREAM.INFO.{link.names.stream(role)}")
-        return max(0.0, float(info["state"]["bytes"] / info["config"]["max_bytes"]))
-
     async def _take(self) -> Snapshot | None:
         now = self._store.link.clock.now()
         soon = now + min(86_400, self._store.limits.retention_seconds / 10)
         if (books := await self._store.bookkeeper.figures(soon)) is None:
             return None
-        fills = dict(zip(_REFUSING_STREAMS, await each(self._fill, _REFUSING_STREAMS), strict=True))
+        filled = await fills(self._store.link)
         backlog, failures = await self._webhooks.backlog(), await self._webhooks.failures()
-        return Snapshot(now, books, fills, backlog, failures, self._store.bookkeeper.replicas.unwell)
+        return Snapshot(now, books, filled, backlog, failures, self._store.bookkeeper.replicas.unwell)

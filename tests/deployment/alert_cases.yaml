@@ -26,6 +26,7 @@ tests:
       - {series: 'mediator_store_faults_total{mediator_reason="denied"}', values: 0x60}
       - {series: mediator_clock_skew_seconds, values: 2x60}
       - {series: mediator_clock_doubted, values: 0x60}
+      - {series: 'mediator_troubles{mediator_reason="slow_path"}', values: 0x9 1 1 0x48}
       - {series: 'mediator_keys_generation{instance="a"}', values: 1x9 2x50}
       - {series: 'mediator_keys_generation{instance="b"}', values: 1x12 2x47}
     promql_expr_test:
@@ -52,6 +53,12 @@ tests:
       - {series: 'mediator_store_faults_total{mediator_reason="unreadable"}', values: 0x35 1x4}
       - {series: mediator_clock_skew_seconds, values: -60x40}
       - {series: mediator_clock_doubted, values: 1x40}
+      - {series: 'mediator_troubles{mediator_reason="store_full"}', values: 1x40}
+      - {series: 'mediator_troubles{mediator_reason="job_stopped"}', values: 1x40}
+      - {series: 'mediator_troubles{mediator_reason="job_failing"}', values: 1x40}
+      - {series: 'mediator_troubles{mediator_reason="store_filling"}', values: 1x40}
+      - {series: 'mediator_troubles{mediator_reason="slow_path"}', values: 1x40}
+      - {series: 'mediator_troubles{mediator_reason="unnamed_proxy"}', values: 1x40}
       - {series: 'mediator_keys_generation{instance="a"}', values: 2x40}
       - {series: 'mediator_keys_generation{instance="b"}', values: 1x40}
     promql_expr_test:
@@ -63,6 +70,7 @@ tests:
           - {labels: '{alertname="MediatorRefusingMail"}', value: 1}
           - {labels: '{alertname="MediatorLimitsKeepRefusing"}', value: 1}
           - {labels: '{alertname="MediatorStoreFilling"}', value: 2}
+          - {labels: '{alertname="MediatorTrouble"}', value: 5}
           - {labels: '{alertname="MediatorWebhooksLate"}', value: 1}
           - {labels: '{alertname="MediatorPushesFailing"}', value: 1}
           - {labels: '{alertname="MediatorWritesFail"}', value: 1}

@@ -7,6 +7,7 @@ it together with how far each stream has been read, so a node that opens it agai
 import asyncio
 import hashlib
 import logging
+import math
 import sqlite3
 import time
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from bridge.books.index.events import LABELS, TRAFFIC_STEP_SECONDS, IndexedEvent
 from bridge.books.index.mail import IndexedMail
 from bridge.books.index.tables import SCHEMA, Summary
 from bridge.errors import Unreadable
+from bridge.link.connection import Link
 
 log = logging.getLogger(__name__)
 
@@ -168,10 +170,11 @@ class Index:
 class Cache:
     """The file that keeps the index between starts. It is safe to delete, and dropped at the least doubt."""
 
-    def __init__(self, path: Path | None, store_id: str, now: Callable[[], float], indexes: str) -> None:
+    def __init__(self, path: Path | None, store_id: str, link: Link, indexes: str) -> None:
         """Without a path, every index is a temporary one."""
         self._path = path
-        self._now = now
+        self._now = link.clock.now
+        self._faults = link.faults
         self._indexes = indexes
         self._identity = hashlib.sha256(
             repr((_VERSION, store_id, LABELS, SCHEMA, indexes)).encode()
@@ -216,7 +219,6 @@ class Cache:
 
     def _do_without(self, error: Exception) -> None:
         if self._path:
-            log.warning(
-                "the bookkeeper cannot use %s, so the next start will be slower: %s", self._path, error
-            )
+            cause = f"the bookkeeper cannot use {self._path}, so the next start will be slower: {error}"
+            self._faults.fell_back("keeping the index in DATA_DIR", cause, math.inf)
         self._path = None

@@ -169,6 +169,7 @@ class Console:
             notice=notice,
             complaint=complaint,
             writes_fail=self._store.mail.writes.fault,
+            own_troubles=self._store.lookout.troubles,
             once=secrets.token_hex(8),
             **page.values,
         )

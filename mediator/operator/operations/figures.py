@@ -12,9 +12,9 @@ from mediator.outbound.status import failing_endpoints
 
 @needs("read")
 async def health(call: Call) -> shapes.Health:
-    """Whether the store takes writes. This needs no bookkeeper, which stops when it does not."""
+    """Whether the store takes writes, and the troubles. This needs no bookkeeper, which may be one of them."""
     fault = call.store.mail.writes.fault
-    return shapes.Health(str(fault) if fault else None)
+    return shapes.Health(str(fault) if fault else None, call.store.lookout.troubles)
 
 
 @needs("read")
