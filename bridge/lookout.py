@@ -24,6 +24,7 @@ _MAIL = "Raise STORE_MAX_BYTES, or purge the largest mailboxes."
 # at one half. The log and the journal are left out, since they are meant to be full.
 _WATCHED = {f"MAIL_{shard}": (0.4, _MAIL) for shard in range(SHARDS)} | {
     "REGISTRY": (0.8, "Raise REGISTRY_MAX_BYTES, or remove the accounts that take most of it."),
+    "HANDSHAKES": (0.8, "Its oldest v1 handshakes give way. If strangers fill it, restrict REGISTRATION."),
     "WEBHOOKS": (0.8, "Mend the webhook's receiver."),
 }
 _FULL = 0.9
@@ -31,7 +32,7 @@ _PROCESSES = 10_000
 
 
 async def fills(link: Link) -> dict[str, float]:
-    """For each stream that refuses when it is full: the bytes that it holds over those that it may."""
+    """For each stream that must not fill up: the bytes that it holds over those that it may."""
 
     async def fill(role: str) -> float:
         info = await call(link, f"STREAM.INFO.{link.names.stream(role)}")
@@ -42,9 +43,12 @@ async def fills(link: Link) -> dict[str, float]:
 
 async def troubles_of_streams(link: Link) -> list[Trouble]:
     return [
-        Trouble("store_full", role, f"{role} is {fill:.0%} full, and refuses much.", _WATCHED[role][1])
-        if fill >= _FULL
-        else Trouble("store_filling", role, f"{role} is {fill:.0%} full.", _WATCHED[role][1])
+        Trouble(
+            "store_full" if fill >= _FULL else "store_filling",
+            role,
+            f"{role} is {fill:.0%} full.",
+            _WATCHED[role][1],
+        )
         for role, fill in (await fills(link)).items()
         if fill > _WATCHED[role][0]
     ]

@@ -79,7 +79,7 @@ def test_the_command(start_mediator):
     report = json.loads(beside.stdout)
     statuses = [(one["check"], one["status"]) for one in report["findings"] if one["check"] != "disk"]
     sound = ("connection", "version", "permissions", "max_payload", "streams", "storage")
-    sound += ("replicas", "writes", "clock", "losses", "fsync", "keys")
+    sound += ("replicas", "writes", "clock", "losses", "troubles", "fsync", "keys")
     assert statuses == [*((check, "ok") for check in sound), ("public_url", "ok"), ("public_url", "warning")]
     assert (beside.returncode, report["ok"], bob.count()) == (0, True, 1)
 

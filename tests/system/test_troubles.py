@@ -84,10 +84,18 @@ def refused_pushes(scene):
 
 def no_consumer(scene):
     scene.start()
-    scene.change_stream(role := f"MAIL_{shard_of(scene.mailbox)}", consumer_limits={"max_ack_pending": 1})
-    scene.wallet.receive_mail(*range(30))
-    assert scene.wallet.drain() == list(range(30)), role
-    return "through a consumer does not work, so a slower way is taken"
+    scene.operator.node.stop()
+    name = f"mediator_MAIL_{shard_of(scene.mailbox)}"
+    # A stream's cap on consumers cannot be changed on every server.
+    config = api(scene.url, f"STREAM.INFO.{name}")["config"]
+    api(scene.url, f"STREAM.DELETE.{name}")
+    api(scene.url, f"STREAM.CREATE.{name}", config | {"max_consumers": 1})
+    standing = {"stream_name": name, "config": {"durable_name": "standing"}}
+    assert "error" not in api(scene.url, f"CONSUMER.CREATE.{name}.standing", standing)
+    scene.operator.node.start()
+    scene.wallet.receive_mail(*range(7))
+    assert scene.wallet.drain(3) == list(range(7))
+    return "Reading mail through a consumer does not work, so a slower way is taken"
 
 
 def no_cache(scene):
