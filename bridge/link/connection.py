@@ -11,7 +11,7 @@ import random
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -29,7 +29,7 @@ from bridge.link.connect_errors import explain
 from bridge.link.faults import Faults
 from bridge.link.options import NatsOptions, without_credentials
 from bridge.link.tuned_client import TunedClient
-from bridge.link.versions import Version, parse_version
+from bridge.link.versions import UNTOLD, Version, parse_version
 from bridge.names import Names
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,10 @@ class Link:
         self.client = TunedClient()
         self.clock = Clock()
         self.faults = Faults(lambda: self.connected)
+        # By name, the releases of the servers that hold the streams. The connected server may be of another.
+        self.releases: dict[str, Version] = {}
+        # Set once the account has refused a consumer that stands on one server only.
+        self.replicates_consumers = False
         self._url = ""
         self._inbox = f"_INBOX.{options.prefix}.{self.node}."
         self._tokens = itertools.count()
@@ -94,10 +98,9 @@ class Link:
     def server_version(self) -> Version:
         return parse_version(str(self.client.connected_server_version))
 
-    @property
-    def streams_version(self) -> Version:
-        """The release of the server that holds the streams. In another domain that is not known, and is 0.0.0."""
-        return (0, 0, 0) if self.options.domain else self.server_version
+    def oldest_release(self, servers: Iterable[str]) -> Version:
+        """Of these servers, by name. One that has not told its release may be of any."""
+        return min(self.releases.get(server, UNTOLD) for server in servers)
 
     async def connect(self) -> None:
         """Tries each server once, and last the one that was just left."""

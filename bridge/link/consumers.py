@@ -1,18 +1,21 @@
 """Pull consumers that live in the server's memory only while something is being read."""
 
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 from nats.aio.msg import Msg
 
-from bridge import timing
-from bridge.errors import StoreError, Unavailable
+from bridge.errors import Rejected, StoreError, Unavailable
 from bridge.link.connection import ack_tokens, first_request
 from bridge.link.copies import PLACEMENTS
 from bridge.link.streams import Stored, Stream, api_subject, call
+from bridge.link.versions import resets_consumers
+
+_GONE = (10014, 10149)
 
 
 class Pulled(Stored):
@@ -33,6 +36,8 @@ class Consumer:
         self.pending = 0
         # On a cluster, the name of the server that it stands on.
         self.server = ""
+        # If it is replicated, the other servers that can take it over.
+        self._standbys: list[str] = []
         # Set when a pull ends on its byte limit. The server may then have moved past a message that it did not send.
         self.spent = False
 
@@ -50,13 +55,11 @@ class Consumer:
             "deliver_policy": "by_start_sequence",
             "opt_start_seq": start,
             "ack_policy": "none",
-            "mem_storage": True,
-            "num_replicas": 1,
-            "inactive_threshold": timing.CONSUMER_IDLE_SECONDS * 10**9,
         } | config
-        request = {"stream_name": stream.name, "config": consumer._config}
-        info = await call(stream.link, consumer._operation("CREATE"), request)
-        consumer.pending, consumer.server = info["num_pending"], info.get("cluster", {}).get("leader", "")
+        info = await stream.put_consumer(consumer._config)
+        cluster = info.get("cluster", {})
+        consumer.pending, consumer.server = info["num_pending"], cluster.get("leader", "")
+        consumer._standbys = [peer["name"] for peer in cluster.get("replicas", ())]
         return consumer
 
     @classmethod
@@ -71,13 +74,18 @@ class Consumer:
             await consumer.close()
         raise Unavailable("no consumer was placed on the wanted server")
 
+    @property
+    def can_start_over(self) -> bool:
+        """A server that does not know the request never answers it."""
+        return resets_consumers(self._link.oldest_release([self.server, *self._standbys]))
+
     async def start_over(self, subject: str) -> None:
-        """Makes it as good as a new one for this subject. Needs nats-server 2.14."""
-        if subject != self._config["filter_subject"]:
-            self._config["filter_subject"] = subject
-            request = {"stream_name": self._stream.name, "config": self._config, "action": "update"}
-            await call(self._link, self._operation("CREATE"), request)
-        info = await call(self._link, self._operation("RESET"), {"seq": self._config["opt_start_seq"]})
+        """Makes it as good as a new one for this subject."""
+        with _gone_is_an_outage():
+            if subject != self._config["filter_subject"]:
+                self._config["filter_subject"] = subject
+                await self._stream.put_consumer(self._config, "update")
+            info = await call(self._link, self._operation("RESET"), {"seq": self._config["opt_start_seq"]})
         self.pending, self._delivered = info["num_pending"], 0
 
     def _operation(self, verb: str) -> str:
@@ -109,6 +117,8 @@ class Consumer:
         try:
             last = await (first_request(ask) if self._new else ask())
             self._new = False
+            if batch and self._standbys:
+                await self._require_same_server()
         except StoreError:
             await self.close()
             raise
@@ -118,6 +128,13 @@ class Consumer:
             raise Unavailable("messages were lost between NATS and this node")
         return batch
 
+    async def _require_same_server(self) -> None:
+        """Callers judge what was pulled by whose copy it came from, and an election changes that without a word."""
+        with _gone_is_an_outage():
+            info = await call(self._link, self._operation("INFO"))
+        if info.get("cluster", {}).get("leader") != self.server:
+            raise Unavailable("the consumer has moved to another server")
+
     async def acknowledge(self, ack_subjects: list[str]) -> None:
         with suppress(Unavailable):  # The consumer ends with its connection.
             for subject in ack_subjects:
@@ -125,3 +142,14 @@ class Consumer:
 
     async def close(self) -> None:
         await self._stream.drop_consumer(self.name)
+
+
+@contextmanager
+def _gone_is_an_outage() -> Iterator[None]:
+    """A consumer ends with its server, and the next one will work."""
+    try:
+        yield
+    except Rejected as error:
+        if error.code in _GONE:
+            raise Unavailable("the consumer is gone") from error
+        raise

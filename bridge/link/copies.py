@@ -67,6 +67,8 @@ class Copies:
         except Denied:
             pass  # Without consumers the copies cannot be compared, so the leader is trusted.
         except Rejected:
+            with self._stream.link.faults.worked_around("comparing a new leader's copy through consumers"):
+                raise
             until = time.monotonic() + _ASK_AGAIN_SECONDS
         self._verdict = (state.term, state.leader or "", until)
 
@@ -124,9 +126,7 @@ class Copies:
             if counts.keys() >= set(servers):
                 break
             name = secrets.token_hex(8)
-            config = {"name": name, "ack_policy": "none", "mem_storage": True, "num_replicas": 1}
-            request = {"stream_name": self._stream.name, "config": config}
-            info = await self._stream.call("CONSUMER.CREATE", request, name)
+            info = await self._stream.put_consumer({"name": name, "ack_policy": "none"})
             await self._stream.drop_consumer(name)
             counts[info["cluster"]["leader"]] = info["num_pending"]
         if not counts.keys() >= set(servers):

@@ -13,17 +13,27 @@ from bridge.errors import Conflict, MailboxFull, Rejected, StoreFull, Unavailabl
 from bridge.link.connection import Link, NoResponders, first_request
 from bridge.link.copies import Copies
 from bridge.link.tuned_client import read_headers
+from bridge.link.versions import release_in
 
 NO_MESSAGE = 10037
 STREAM_NOT_FOUND = 10059
 NO_PEERS = 10005
+NO_TIER = 10120
 EXPECTED_HEADER = "Nats-Expected-Last-Subject-Sequence"
 _NO_SUCH_SEQUENCE = 2**62
 _DELETE_FAILED = (10043, 10057)
 _WRONG_SEQUENCE = (10071, 10164)
 _OUT_OF_SPACE = (10002, 10023)
-# What JetStream answers while a cluster elects leaders, a server starts, or the same write is still under way.
-_PASSING = (10008, 10009, 10118, 10158)
+# JetStream's errors that pass by themselves.
+_PASSING = {
+    *(10004, 10008, 10009, 10041),  # A cluster is electing a leader, or has not heard from every server.
+    *(10118, 10119),  # The server of a stream or consumer is down, or starting.
+    *(10124, 10202, 10226),  # A stream is being moved or scaled, or the cluster is changing its members.
+    *(10158, 10163),  # The same write, or another to its subject, is still under way.
+    10167,  # The stream's queue of writes is full.
+}
+# While a server stops, these come under the general code of whichever operation met them.
+_CLOSING = ("store is closed", "stream closed")
 
 
 class _Error(msgspec.Struct):
@@ -32,7 +42,8 @@ class _Error(msgspec.Struct):
 
     def as_exception(self) -> Unavailable | Rejected:
         rejected = Rejected(self.err_code, self.description)
-        return Unavailable(str(rejected)) if self.err_code in _PASSING else rejected
+        passes = self.err_code in _PASSING or self.description.endswith(_CLOSING)
+        return Unavailable(str(rejected)) if passes else rejected
 
 
 class _Reply(msgspec.Struct):
@@ -92,7 +103,12 @@ class _Group(msgspec.Struct):
         return leads and 2 * heard >= len(self.replicas)
 
 
+class _Config(msgspec.Struct):
+    metadata: dict[str, str] = {}
+
+
 class _Info(_Reply):
+    config: _Config = msgspec.field(default_factory=_Config)
     state: State = msgspec.field(default_factory=State)
     cluster: _Group = msgspec.field(default_factory=_Group)
     # How many subjects matched, of which `state` holds one page.
@@ -160,6 +176,27 @@ class Stream:
     async def call(self, operation: str, request: dict[str, Any], *consumer: str) -> dict[str, Any]:
         return await call(self.link, ".".join([operation, self.name, *consumer]), request)
 
+    async def put_consumer(self, config: dict[str, Any], action: str = "") -> dict[str, Any]:
+        """Makes or updates a consumer that lives in memory until it is idle, and returns what its server says of it.
+
+        It stands on one server, unless the account has no tier for that. Then it has the stream's replicas.
+        """
+        link, name, replicated = self.link, config["name"], self.link.replicates_consumers
+        # Only a durable consumer inherits them. It is dropped when idle all the same.
+        placing = {"durable_name": name} if replicated else {"num_replicas": 1}
+        brief = {"mem_storage": True, "inactive_threshold": timing.CONSUMER_IDLE_SECONDS * 10**9}
+        request = {"stream_name": self.name, "config": brief | placing | config, "action": action}
+        try:
+            info = await self.call("CONSUMER.CREATE", request, name)
+        except Rejected as error:
+            if error.code != NO_TIER or replicated:
+                raise
+            link.replicates_consumers = True
+            return await self.put_consumer(config, action)
+        server = info.get("cluster", {}).get("leader", "")
+        link.releases[server] = release_in(info["config"].get("metadata", {}))
+        return info
+
     async def drop_consumer(self, name: str) -> None:
         await self.link.notify(api_subject(self.link, f"CONSUMER.DELETE.{self.name}.{name}"))
 
@@ -192,6 +229,10 @@ class Stream:
             info.state.reachable = tuple(peer.name for peer in reachable)
             info.state.up_to_date = tuple(peer.name for peer in reachable if peer.current)
             info.state.offline = tuple(peer.name for peer in peers if peer not in reachable)
+            self.link.releases[info.cluster.leader] = release_in(info.config.metadata)
+            for peer in peers:
+                if peer.offline:  # It may come back as another release.
+                    self.link.releases.pop(peer.name, None)
         self._state = info.state
         return info.state
 

@@ -1,16 +1,22 @@
 """Reading a stream onwards from a position, without gaps, although a replica may lag or the store may be restored."""
 
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self
 
 import anyio
 
 from bridge import timing
-from bridge.errors import StoreError
+from bridge.errors import Rejected, StoreError
 from bridge.link.consumers import Consumer
-from bridge.link.streams import State, Stored, Stream
+from bridge.link.streams import STREAM_NOT_FOUND, State, Stored, Stream
 
+# The header in which a consumer of headers tells the size of the body that it leaves out.
+BODY_SIZE = "Nats-Msg-Size"
 _RETRY_SECONDS = 0.5
+# After a consumer was refused: when one is asked for again, and how often the leader is asked for news until then.
+_ASK_AGAIN_SECONDS = 2.0
+_POLL_SECONDS = 0.25
 
 
 class WentBack(StoreError):
@@ -44,6 +50,7 @@ class Tail:
         self._headers_only = headers_only
         self._on_break = on_break
         self._consumer: Consumer | None = None
+        self._refused_until = 0.0
         # The connection on which the last read was made. 0 before the first.
         self._session = 0
 
@@ -89,17 +96,48 @@ class Tail:
         await self._resume()
         consumer, self._consumer = self._consumer, None
         if consumer is None or consumer.spent or not consumer.is_connected:
-            # A short replica would pass over what it lacks.
-            server = await self.stream.copies.fullest(await self.stream.recent_state())
-            consumer = await Consumer.create_on(
-                server, self.stream, self._subject, self.position + 1, headers_only=self._headers_only
-            )
+            consumer = await self._new_consumer()
+        if consumer is None:
+            return await self._read_from_leader(count, wait)
         batch: list[Stored] = [
             one for one in await consumer.pull(count, wait=wait) if one.seq > self.position
         ]
         self._consumer = consumer
         if batch:
             self.position = batch[-1].seq
+        return batch
+
+    async def _new_consumer(self) -> Consumer | None:
+        """None if the server refuses one and the leader can be read instead. Wallets may hold all that it allows."""
+        state = await self.stream.recent_state()
+        # A short replica would pass over what it lacks.
+        server = await self.stream.copies.fullest(state)
+        if server == state.leader and time.monotonic() < self._refused_until:
+            return None
+        try:
+            return await Consumer.create_on(
+                server, self.stream, self._subject, self.position + 1, headers_only=self._headers_only
+            )
+        except Rejected as error:
+            if server != state.leader or error.code == STREAM_NOT_FOUND:
+                raise
+            with self.stream.link.faults.worked_around("following a stream through a consumer"):
+                raise
+        self._refused_until = time.monotonic() + _ASK_AGAIN_SECONDS
+        return None
+
+    async def _read_from_leader(self, count: int, wait: float) -> list[Stored]:
+        """What a consumer would give, at one request for each message."""
+        batch, seq = list[Stored](), self.position
+        while len(batch) < count and (stored := await self.stream.next(self._subject, seq + 1)):
+            if self._headers_only:
+                stored.headers[BODY_SIZE], stored.data = str(len(stored.data)), b""
+            batch.append(stored)
+            seq = stored.seq
+        if batch:
+            self.position = seq
+        else:
+            await anyio.sleep(min(wait, _POLL_SECONDS))
         return batch
 
     async def next(self) -> Stored | None:

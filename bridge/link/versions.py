@@ -1,20 +1,27 @@
 """The nats-server releases on which the store keeps its promises."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 Version = tuple[int, int, int]
+UNTOLD: Version = (0, 0, 0)
 
 
 @lru_cache(maxsize=16)
 def parse_version(text: str) -> Version:
     found = re.search(r"(\d+)\.(\d+)\.(\d+)", text)
-    return (int(found[1]), int(found[2]), int(found[3])) if found else (0, 0, 0)
+    return (int(found[1]), int(found[2]), int(found[3])) if found else UNTOLD
+
+
+def release_in(metadata: Mapping[str, str]) -> Version:
+    """From 2.11 on, a server adds its release to the metadata of a stream or consumer for which it answers."""
+    return parse_version(metadata.get("_nats.ver", ""))
 
 
 def objection(version: Version, *, replicated: bool) -> str | None:
     """Why this release is not supported, if it is not."""
-    name = ".".join(map(str, version))
+    name = "before 2.11" if version == UNTOLD else ".".join(map(str, version))
     if replicated and not (version >= (2, 14, 1) or (2, 12, 9) <= version < (2, 13, 0)):
         return (
             f"nats-server {name} can report a message as stored on a replicated stream when it is not. "

@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from bridge.link.consumers import Consumer, Pulled
 from bridge.link.streams import State, Stored
+from bridge.link.versions import keeps_purges
 from bridge.log.record import Entry, Mail
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.replicas import View, complete_before, leader_agrees
@@ -24,6 +25,8 @@ class Drain:
         # A purge deletes everything up to a sequence. So it may delete those messages only while this is true: no
         # replica holds other mail before or between them.
         self._gapless = False
+        # The servers that hold the mailbox. Each applies a purge by itself, so each must be able to keep it.
+        self._holders = [consumer.server]
         self.consumer = consumer
         self._mailboxes = mailboxes
         self._vouched = vouched
@@ -86,6 +89,8 @@ class Drain:
             # The counts differ, so the page was confirmed by single reads. A new leader may have answered those, and
             # nobody has vouched for that one.
             self._gapless = (await self._mailboxes.stream(self._mailbox).state()).term == state.term
+        if state.leader:
+            self._holders = [state.leader, *state.reachable, *state.offline]
         self.unacknowledged |= {e.id: (e, p.ack_subject) for e, p in zip(entries, pulled, strict=False)}
         return page
 
@@ -101,9 +106,10 @@ class Drain:
         self._pulled_all &= state.leader is None or full or not consumer.pending
 
     def named_by(self, message_ids: set[str]) -> tuple[list[Entry], list[Entry]]:
-        """The unacknowledged messages with these ids, and those of them before which no replica holds anything."""
+        """The unacknowledged messages with these ids, and the oldest of them that one purge may delete."""
         known = self.unacknowledged
-        oldest = takewhile(message_ids.__contains__, known) if self._gapless else ()
+        may_purge = self._gapless and keeps_purges(self._mailboxes.link.oldest_release(self._holders))
+        oldest = takewhile(message_ids.__contains__, known) if may_purge else ()
         return [known[key][0] for key in message_ids if key in known], [known[key][0] for key in oldest]
 
     async def acknowledge(self, message_ids: set[str]) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from bridge.concurrency import Locks, each
-from bridge.link.versions import keeps_purges
 from bridge.log.events import Evidence
 from bridge.log.journal import Journal, Outcome
 from bridge.log.record import Entry, Mail, issued_for
@@ -86,8 +85,7 @@ class Pickup:
             if not all(found):
                 await self._require_absence_to_last(mailbox)
             entries = delivered.entries + list(filter(None, found))
-            oldest = delivered.oldest if keeps_purges(self._mailboxes.link.streams_version) else []
-            await self._remove(mailbox, entries, "acknowledged", oldest, by)
+            await self._remove(mailbox, entries, "acknowledged", delivered.oldest, by)
             self.deliveries.acknowledged(mailbox, entries)
             return entries
 

@@ -108,6 +108,8 @@ class Reader:
         if drain is None or not goes_on:
             if drain:
                 await self._spares.give_back(mailbox, drain.consumer)
+            if not self._spares.is_worth_one(mailbox, count):
+                return []
             # A follower's pages can be deleted by a purge only if one pull reaches the mailbox's end. So a longer
             # mailbox is read on the leader.
             on_leader = held > count * FOLLOWERS_PAGES and self._vouched.covers(mailbox, state)

@@ -11,22 +11,29 @@ from bridge import timing
 from bridge.errors import Rejected, StoreError
 from bridge.link.consumers import Consumer
 from bridge.link.streams import State
-from bridge.link.versions import resets_consumers
 from bridge.mail.mailboxes import Mailboxes
 from bridge.names import shard_of
 
 _SPARES_PER_SHARD = 6
-# Where NATS limits consumers, spares could shut the bookkeeper out. So after a refusal none is kept.
+# Where NATS limits consumers, a spare takes the place of one that has work to do. So after a refusal none is kept.
 _AFTER_REFUSAL_SECONDS = 600
+# After a refusal, short pages are read without a consumer until the idle ones have gone, and as long again. Every node
+# that adds to the crowd is refused too, so there is soon room for the jobs that compare replicas, which need consumers.
+_STAND_BACK_SECONDS = 2 * timing.CONSUMER_IDLE_SECONDS
+_SHORT_PAGE = 20
 
 
 class SpareConsumers:
     def __init__(self, mailboxes: Mailboxes) -> None:
         self._mailboxes = mailboxes
-        self._link = mailboxes.link
         # By shard, oldest first: each with the time until which it may be used.
         self._spares: dict[int, dict[Consumer, float]] = defaultdict(dict)
         self._keep_from = 0.0
+        self._crowded_until: dict[int, float] = defaultdict(float)
+
+    def is_worth_one(self, mailbox: str, count: int) -> bool:
+        """Whether a page of this many messages should have a consumer."""
+        return count > _SHORT_PAGE or time.monotonic() >= self._crowded_until[shard_of(mailbox)]
 
     async def take(self, mailbox: str, state: State, *, on_leader: bool) -> Consumer:
         """An explicit-ack consumer at the start of the mailbox. `state` is its stream's."""
@@ -55,11 +62,12 @@ class SpareConsumers:
             )
         except Rejected:
             self._keep_from = time.monotonic() + _AFTER_REFUSAL_SECONDS
+            self._crowded_until[shard_of(mailbox)] = time.monotonic() + _STAND_BACK_SECONDS
             raise
 
     async def give_back(self, mailbox: str, consumer: Consumer) -> None:
         spares = self._usable(mailbox)
-        worth_keeping = self._mailboxes.replicated and resets_consumers(self._link.streams_version)
+        worth_keeping = self._mailboxes.replicated and consumer.can_start_over
         has_room = len(spares) < _SPARES_PER_SHARD and time.monotonic() >= self._keep_from
         if worth_keeping and has_room and not consumer.spent:
             spares[consumer] = time.monotonic() + timing.SPARE_SECONDS

@@ -7,20 +7,22 @@ from dataclasses import dataclass, replace
 from bridge.errors import Conflict, Rejected, SetupError, StoreError
 from bridge.limits import Limits, retention_of
 from bridge.link.connection import Link
-from bridge.link.streams import NO_PEERS, STREAM_NOT_FOUND, Stream, call
+from bridge.link.streams import NO_PEERS, NO_TIER, STREAM_NOT_FOUND, Stream, call
 from bridge.link.timekeeping import set_clock
 from bridge.names import SHARDS
 from bridge.records import StoreKeys
 from bridge.setup.formats import refuse_beside_old_nodes
 from bridge.setup.manifest import FORMAT, Manifest, check_keys, read_manifest, write_first_manifest
 from bridge.setup.server_checks import (
+    account_tier,
     check_batch_size,
     check_consumer_count,
+    check_holder,
     check_payload,
     check_version,
     in_cluster,
 )
-from bridge.setup.stream_admin import NO_TIER, NOT_CLUSTERED, current_config, write_stream
+from bridge.setup.stream_admin import NOT_CLUSTERED, current_config, write_stream
 from bridge.setup.stream_plan import Config, Wanted, check_stream, lower_limits, state_stream, wanted_streams
 
 log = logging.getLogger(__name__)
@@ -71,10 +73,13 @@ async def _write_with_replicas(link: Link, verb: str, config: Config) -> None:
             check_version(link, replicated=asked != 1)
         single = error.code == NOT_CLUSTERED or (error.code == NO_TIER and not in_cluster(link))
         if asked or not single:
+            if error.code == NO_TIER:
+                await account_tier(link, asked or CLUSTER_REPLICAS)  # Its refusal names the tiers.
             raise
         return await write_stream(link, verb, config | {"num_replicas": 1})
     try:
-        return check_version(link, replicated=asked != 1)
+        check_version(link, replicated=asked != 1)
+        return await check_holder(link)
     except SetupError:
         # Left behind, it would fix the number of replicas of a store that was never made.
         if verb == "CREATE":
@@ -147,6 +152,7 @@ async def provision(
     configs = {one.config["name"]: await _ensure(link, one, replicas, tighten=tighten) for one in streams}
     most = max(config["num_replicas"] for config in configs.values())
     check_version(link, replicated=most > 1)
+    await check_holder(link)
     await check_batch_size(link)
     if lowered and not tighten:
         log.warning(

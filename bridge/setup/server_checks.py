@@ -6,8 +6,8 @@ from typing import Any
 from bridge.errors import Rejected, SetupError
 from bridge.limits import Limits
 from bridge.link.connection import Link, NoResponders
-from bridge.link.streams import call
-from bridge.link.versions import objection
+from bridge.link.streams import Stream, call
+from bridge.link.versions import objection, release_in
 
 # A keylist, or a batch of events or notes, can be this large whatever the limit on envelopes.
 _LEAST_PAYLOAD = 512 * 1024
@@ -24,6 +24,16 @@ def in_cluster(link: Link) -> bool:
 
 def check_version(link: Link, *, replicated: bool) -> None:
     if reason := objection(link.server_version, replicated=replicated):
+        raise SetupError(reason)
+
+
+async def check_holder(link: Link) -> None:
+    """As `check_version`, for the server that leads the first stream. Behind a leaf node, that is another."""
+    config = await Stream(link, link.names.stream("STATE")).config()
+    # A server before 2.11 does not tell its release. It may hold a single copy, for all that is known of it.
+    if config["num_replicas"] > 1 and (
+        reason := objection(release_in(config.get("metadata", {})), replicated=True)
+    ):
         raise SetupError(reason)
 
 
@@ -51,7 +61,13 @@ async def jetstream(link: Link, operation: str) -> dict[str, Any]:
 async def account_tier(link: Link, replicas: int) -> dict[str, Any]:
     """The account's limits and usage, as they apply to streams with this many replicas."""
     account = await jetstream(link, "INFO")
-    tier: dict[str, Any] = account.get("tiers", {}).get(f"R{replicas}", account)
+    tiers = account.get("tiers", {})
+    if tiers and f"R{replicas}" not in tiers:
+        raise SetupError(
+            f"The account has no tier R{replicas}, only {' and '.join(sorted(tiers))}. "
+            "Set NATS_REPLICAS to the number of a tier that it has, or have that tier added."
+        )
+    tier: dict[str, Any] = tiers.get(f"R{replicas}", account)
     return tier
 
 
@@ -66,17 +82,10 @@ async def check_consumer_count(link: Link, replicas: int) -> None:
 
 async def check_batch_size(link: Link) -> None:
     """The server shows this limit only in the consumers that it makes, so one is made and deleted."""
-    stream, name = link.names.stream("JOURNAL"), secrets.token_hex(8)
-    config = {
-        "name": name,
-        "ack_policy": "none",
-        "deliver_policy": "new",
-        "mem_storage": True,
-        "num_replicas": 1,
-    }
+    stream, name = Stream(link, link.names.stream("JOURNAL")), secrets.token_hex(8)
     try:
-        made = await call(link, f"CONSUMER.CREATE.{stream}.{name}", {"stream_name": stream, "config": config})
-        await call(link, f"CONSUMER.DELETE.{stream}.{name}")
+        made = await stream.put_consumer({"name": name, "ack_policy": "none", "deliver_policy": "new"})
+        await call(link, f"CONSUMER.DELETE.{stream.name}.{name}")
     except Rejected:
         return  # Nodes that start together can use up a small allowance of consumers, and the others have looked.
     if 0 < (allowed := made["config"].get("max_batch", 0)) < _LARGEST_BATCH:

@@ -2,14 +2,13 @@
 
 from bridge.errors import Denied, Rejected, SetupError
 from bridge.link.connection import Link
-from bridge.link.streams import NO_PEERS, STREAM_NOT_FOUND, call
+from bridge.link.streams import NO_PEERS, NO_TIER, STREAM_NOT_FOUND, call
 from bridge.setup.server_checks import jetstream
 from bridge.setup.stream_plan import Config
 
 # As `max_msg_size`, it lets no message in.
 CLOSED = 1
 NOT_CLUSTERED = 10074
-NO_TIER = 10120
 _NAME_IN_USE = 10058
 _NO_STORAGE = 10047
 _STREAM_TOO_LARGE = 10122

@@ -10,13 +10,13 @@ import anyio
 from bridge.errors import SetupError
 from bridge.link.starting import patiently
 from bridge.link.streams import Stored, Stream
+from bridge.link.tail import BODY_SIZE
 from bridge.log.record import Entry
 from bridge.setup.stream_admin import CLOSED, current_config, write_stream
 from bridge.store import Store
 
 # What JetStream counts for a message beside its subject, header lines and body.
 _FRAME_BYTES = 34 + len("NATS/1.0\r\n\r\n")
-_BODY_SIZE = "Nats-Msg-Size"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +40,8 @@ async def check_registry_fits(store: Store) -> None:
 
 
 def _stored_bytes(listed: Stored) -> int:
-    lines = sum(len(name) + len(value) + 4 for name, value in listed.headers.items() if name != _BODY_SIZE)
-    return _FRAME_BYTES + len(listed.subject) + lines + int(listed.headers[_BODY_SIZE])
+    lines = sum(len(name) + len(value) + 4 for name, value in listed.headers.items() if name != BODY_SIZE)
+    return _FRAME_BYTES + len(listed.subject) + lines + int(listed.headers[BODY_SIZE])
 
 
 async def shard_contents(store: Store, shard: int) -> list[tuple[Entry, int]]:

@@ -61,7 +61,7 @@ async def _examine_nats(settings: Settings) -> tuple[list[Finding], Manifest | N
         of_store, manifest, replicas = await _examine_store(settings, link)
         return [
             await server.connection(link, settings),
-            server.version(link, replicas),
+            await server.version(link, replicas),
             await server.permissions(link),
             server.payload(link, settings),
             *of_store,

@@ -1,14 +1,16 @@
 """Checks of the NATS server and of the user that signs in to it."""
 
+from contextlib import suppress
+
 from yarl import URL
 
-from bridge.errors import SetupError, StoreError
+from bridge.errors import Fault, SetupError, StoreError, Unavailable
 from bridge.link.connection import Link
 from bridge.link.options import without_credentials
 from bridge.setup.permission_audit import missing_permissions
 from bridge.setup.permissions import USER_INFO
 from bridge.setup.probes import check_subscriptions
-from bridge.setup.server_checks import check_payload, check_version
+from bridge.setup.server_checks import check_holder, check_payload, check_version
 from mediator.config.settings import Settings
 from mediator.config.types import size
 from mediator.doctor.documents import get_json
@@ -29,9 +31,12 @@ async def connection(link: Link, settings: Settings) -> Finding:
     return Finding("connection", "ok", f"Signed in to {where}.")
 
 
-def version(link: Link, replicas: int) -> Finding:
+async def version(link: Link, replicas: int) -> Finding:
     try:
         check_version(link, replicated=replicas > 1)
+        # Other checks tell of a store that is not made yet, or that does not answer.
+        with suppress(Fault, Unavailable):
+            await check_holder(link)
     except SetupError as error:
         return refusal("version", error, "Upgrade nats-server.")
     return Finding("version", "ok", f"nats-server {'.'.join(map(str, link.server_version))}.")

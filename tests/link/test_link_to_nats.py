@@ -134,7 +134,6 @@ def test_a_write_that_nats_confirmed_and_lost_hides_no_later_mail_from_a_socket(
         assert labels(letters(wallet.next_message(socket, 15))) == ["stored"]
 
 
-@pytest.mark.logs_errors("keeping the books failed: maximum consumers limit")
 def test_the_servers_cap_on_consumers_fails_no_pickup(nats_server, start_nodes):
     (node,), url = start_nodes(1, nats_server.url), nats_server.url
     node.kill()
