@@ -14,6 +14,12 @@ MOST_MAILBOX_MESSAGES = 100_000
 RESERVE = 1 / 4
 # JetStream's limit for every mailbox. It knows only one for a whole stream, so the nodes enforce each mailbox's own.
 MAILBOX_CEILING = int(MOST_MAILBOX_MESSAGES * (1 + RESERVE))
+HANDSHAKES_BYTES = 32 * 1024 * 1024
+# The fraction of the registry that clients cannot fill, so that the operator can always block and remove.
+REGISTRY_RESERVE = 1 / 20
+# An account's names may be this long on average. The longest that wallets bring, a long did:peer:4, is shorter.
+_AVERAGE_NAME_BYTES = 2048
+_LEAST_NAME_BYTES = 64 * 1024
 # The retention stands in a mail stream's metadata, because the stream's own `max_age` is the later backstop.
 RETENTION_KEY = "mediator.retention_seconds"
 
@@ -39,6 +45,10 @@ class Limits:
     @property
     def record_bytes(self) -> int:
         return self.message_bytes + RECORD_OVERHEAD
+
+    @property
+    def account_name_bytes(self) -> int:
+        return max(_LEAST_NAME_BYTES, self.account_names * _AVERAGE_NAME_BYTES)
 
     @property
     def shard_bytes(self) -> int:

@@ -6,12 +6,13 @@ from functools import partial
 
 from bridge.accounts.cache import RegistryCache
 from bridge.accounts.connections import Connections
+from bridge.accounts.handshakes import Handshakes
 from bridge.accounts.keylists import Keylists
 from bridge.accounts.registry import Account, AliasOf, Registry, part_key
 from bridge.books.bookkeeper import Bookkeeper
 from bridge.books.fold import Sources
 from bridge.concurrency import background, each
-from bridge.errors import StoreError
+from bridge.errors import StoreError, StoreFull
 from bridge.limits import Limits
 from bridge.link.connection import Link
 from bridge.link.timekeeping import keep_time
@@ -45,10 +46,11 @@ class Store:
         self.mailboxes = Mailboxes(link, keys, replicated=replicas > 1)
         self.journal = Journal(link)
         self.log = EventLog(link, store_id)
-        self.records = RegistryCache(link, keys)
+        self.records = RegistryCache(link, keys, limits.registry_bytes)
         self.registry = Registry(self.records, keys, alias_of)
         self.keylists = Keylists(self.records, self.registry, limits)
-        self.connections = Connections(self.records, self.registry, keys)
+        self.handshakes = Handshakes(link)
+        self.connections = Connections(self.records, self.registry, self.handshakes, keys)
         self.mail = MailService(self.mailboxes, self.journal, self.records, self.registry, limits)
         self.intake, self.pickup, self.live = self.mail.intake, self.mail.pickup, self.mail.live
         self.reader = self.mail.reader
@@ -94,7 +96,11 @@ class Store:
         if not await holds_only_that():
             return False
         # Until every node knows of the notice, mail can arrive without clearing it. Hence the second look.
-        notice = await self.registry.give_notice(mailbox)
+        try:
+            notice = await self.registry.give_notice(mailbox)
+        except StoreFull:
+            # A removal is what makes room. Mail that arrives meanwhile was not shown, and so is not purged.
+            return (known := await self.registry.account(mailbox, fresh=True)) is None or only_if(known)
         if await holds_only_that():
             account = await self.registry.close(mailbox, lambda a: a.notice == notice and only_if(a))
             if account is None or account.removed:
@@ -104,7 +110,13 @@ class Store:
 
     async def remove_account(self, mailbox: str, was_shown: Callable[[Entry], bool] = lambda _: True) -> int:
         """Closes an account and purges its mail. Returns how many messages that was. It may be repeated."""
-        account = await self.registry.close(mailbox)
+        try:
+            account = await self.registry.close(mailbox)
+        except StoreFull:
+            # A full cluster takes no write at all, not even a shorter record. Deleting needs no room.
+            account = await self.registry.account(mailbox, fresh=True)
+            await self.keylists.erase(mailbox, account.owner if account else None)
+            account = await self.registry.close(mailbox)
         await self.records.spread()
         await self._erase_records(mailbox, account.owner if account else None)
         purged = await self.pickup.purge(

@@ -12,13 +12,16 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
+import msgspec
 
 from bridge import timing
-from bridge.errors import Conflict
+from bridge.errors import Conflict, StoreFull
+from bridge.limits import REGISTRY_RESERVE
 from bridge.link.connection import Link
 from bridge.link.streams import Stored, Stream
 from bridge.link.tail import Tail
 from bridge.records import StoreKeys
+from bridge.room import Room
 
 RACE_TRIES = 8
 _PAGE = 100
@@ -28,11 +31,21 @@ _CHANGES_PER_CHECK = 200
 T = TypeVar("T")
 
 
+def _without_defaults(record: msgspec.Struct) -> dict[str, Any]:
+    fields = {
+        field.encode_name: value
+        for field in msgspec.structs.fields(record)
+        if (value := getattr(record, field.name)) != field.default
+    }
+    return {**fields.pop("unknown", {}), **fields}
+
+
 class RegistryCache:
     """Keys are subjects without their common beginning, such as `account.<mailbox>`."""
 
-    def __init__(self, link: Link, keys: StoreKeys) -> None:
+    def __init__(self, link: Link, keys: StoreKeys, capacity: int = 2**62) -> None:
         self.stream = Stream(link, link.names.stream("REGISTRY"))
+        self.room = Room(self.stream, capacity, "registry", of_records=True, reserve=REGISTRY_RESERVE)
         self.root = link.names.subject("registry", "")
         self.link = link
         self._keys = keys
@@ -83,10 +96,11 @@ class RegistryCache:
     async def write(self, key: str, value: object, revision: int, cache_as: type | None = None) -> int:
         """Raises Conflict unless the record still has this revision. `cache_as` is its shape for `cached`."""
         sealed = self._keys.seal(value, key)
-        try:
-            seq = await self.stream.replace(self.root + key, sealed, revision)
-        finally:
-            self._evict(key)
+        async with self.room.for_record(self.root + key, sealed):
+            try:
+                seq = await self._replace(key, value, sealed, revision)
+            finally:
+                self._evict(key)
         # Not cached if a later write is known already, since that may have changed this record again.
         if cache_as and seq > max(self._own, default=self._changes.position):
             self._keep(key, self._keys.open(sealed, key, cache_as))
@@ -94,6 +108,16 @@ class RegistryCache:
             self._own.add(seq)
         self._skip_own()
         return seq
+
+    async def _replace(self, key: str, value: object, sealed: bytes, revision: int) -> int:
+        with suppress(StoreFull):
+            return await self.stream.replace(self.root + key, sealed, revision)
+        # A single server that is full to the last byte still takes a record which is shorter than the one it replaces.
+        if revision and isinstance(value, msgspec.Struct):
+            with suppress(StoreFull):
+                short = self._keys.seal(_without_defaults(value), key)
+                return await self.stream.replace(self.root + key, short, revision)
+        raise StoreFull("the registry is full. Remove an account, or raise REGISTRY_MAX_BYTES")
 
     def _skip_own(self) -> None:
         while self._changes.position + 1 in self._own:

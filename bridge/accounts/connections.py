@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from bridge.accounts.cache import RegistryCache
+from bridge.accounts.handshakes import Handshakes
 from bridge.accounts.registry import Registry, part_key
 from bridge.errors import Unreadable
-from bridge.link.streams import Stream
 from bridge.records import StoreKeys, Unknown
 
 _PART = "connections"
@@ -43,12 +43,14 @@ class _KeysOfAccount(msgspec.Struct, frozen=True):
 
 
 class Connections:
-    def __init__(self, records: RegistryCache, registry: Registry, keys: StoreKeys) -> None:
+    def __init__(
+        self, records: RegistryCache, registry: Registry, handshakes: Handshakes, keys: StoreKeys
+    ) -> None:
         self._records = records
         self._registry = registry
         self._keys = keys
         self._names = records.link.names
-        self._handshakes = Stream(records.link, self._names.stream("HANDSHAKES"))
+        self._handshakes = handshakes
 
     def _hash(self, key: bytes) -> str:
         return self._keys.digest(b"own-key", key)
@@ -64,7 +66,7 @@ class Connections:
 
     async def begin(self, key: bytes, connection: Connection) -> None:
         """`key` is our public key for the connection."""
-        await self._handshakes.append(self._subject(key), self._keys.seal(connection, self._hash(key)))
+        await self._handshakes.write(self._subject(key), self._keys.seal(connection, self._hash(key)))
 
     async def own_key(self, key: bytes) -> OwnKey | None:
         return await self._records.cached(f"key.{self._hash(key)}", OwnKey) or await self.connection(key)

@@ -2,8 +2,9 @@
 
 import logging
 import math
+import zlib
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from bridge.accounts.cache import RACE_TRIES, RegistryCache
 from bridge.accounts.records import NOBODY, Holding, Recipient, Route, RouteRecord
-from bridge.accounts.registry import Registry
+from bridge.accounts.registry import ROUTE_BYTES, Registry
 from bridge.concurrency import Locks, each
 from bridge.errors import Conflict, StoreError
 from bridge.limits import Limits
@@ -48,7 +49,15 @@ class Keylist(msgspec.Struct):
     older_marks: bytes = b""
     marks_since: float = 0.0
     older_marks_since: float = 0.0
+    # The registered names' length together, and a checksum of the list that was added up. Whoever changes the list
+    # without adding it up, as a node of 0.2.0 does, thereby voids the sum.
+    name_bytes: int = 0
+    summed: int | None = 0
     unknown: Unknown = {}
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(b"".join(self.registered))
 
     def has_seen(self, mark: bytes, created: float | None, now: float) -> bool:
         # An update from before the oldest mark may be a replay, and counts as one. But not if that mark's time is in
@@ -88,6 +97,13 @@ class Update:
     add: bool
 
 
+@dataclass(slots=True)
+class _Length:
+    """Of an account's registered names together, during an update."""
+
+    bytes: int
+
+
 class Replayed(StoreError):
     """This very update has been applied before."""
 
@@ -104,11 +120,20 @@ def _changed(names: list[bytes], changes: dict[bytes, bool]) -> list[bytes]:
     return [name for name, present in (dict.fromkeys(names, True) | changes).items() if present]
 
 
+def _room_for(updates: Sequence[Update], listed: set[bytes]) -> int:
+    """The most that the updates add to the registry. Removing a name frees more than the update's mark takes."""
+    frees = any(not update.add and bytes.fromhex(update.name_hash) in listed for update in updates)
+    return sum(ROUTE_BYTES + len(update.name) for update in updates if update.add) + (
+        0 if frees else ROUTE_BYTES
+    )
+
+
 class Keylists:
     def __init__(self, records: RegistryCache, registry: Registry, limits: Limits) -> None:
         self._records = records
         self._registry = registry
         self._limit = limits.account_names
+        self._most_bytes = limits.account_name_bytes
         self._locks = Locks()
 
     async def _read(self, mailbox: str) -> _Stored:
@@ -130,7 +155,7 @@ class Keylists:
         cut short.
         """
         mailbox, mark = owner.mailbox, fingerprint[:_MARK_BYTES]
-        async with self._locks[mailbox]:
+        async with self._locks[mailbox], AsyncExitStack() as claims:
             keylist, _ = stored = await self._read(mailbox)
             if mark and keylist.has_seen(mark, created, self._records.link.clock.now()):
                 raise Replayed
@@ -139,6 +164,12 @@ class Keylists:
             room = max(0, self._limit - len(listed) - len(keylist.reserved))
             if forgeable and len(added) > (most := math.ceil(room / _FORGEABLE_PARTS)):
                 raise TooManyNames(most)
+            await claims.enter_async_context(self._records.room.for_records(_room_for(updates, listed)))
+            checksum, adds = keylist.checksum, any(update.add for update in updates)
+            is_summed = keylist.summed == checksum
+            length = _Length(
+                await self._sum(mailbox, keylist) if adds and not is_summed else keylist.name_bytes
+            )
             new = added.difference(keylist.reserved)
             # Removal finds the owner's route without the list.
             if unknown := new - {bytes.fromhex(owner.name_hash)}:
@@ -150,7 +181,7 @@ class Keylists:
                 if forgeable and name in listed:
                     results.append("no_change")  # Not even its spelling changes.
                     continue
-                result, ours = await self._apply(owner, update, name in listed, len(listed), holders)
+                result, ours = await self._apply(owner, update, name in listed, len(listed), length, holders)
                 results.append(result)
                 if ours or result == "no_change":
                     reserved.pop(name, None)
@@ -160,7 +191,9 @@ class Keylists:
                     registered[name] = False  # It was lost while an earlier update was listing it.
 
             def finish(keylist: Keylist) -> None:
+                sum_holds = (is_summed or adds) and keylist.checksum == checksum
                 keylist.registered = _changed(keylist.registered, registered)
+                keylist.name_bytes, keylist.summed = length.bytes, keylist.checksum if sum_holds else None
                 # Taken out and put back, so that what was given up last is the last to be let go.
                 keylist.reserved = _changed(
                     _changed(keylist.reserved, dict.fromkeys(reserved, False)), reserved
@@ -174,8 +207,18 @@ class Keylists:
             await self._records.spread()
         return results
 
+    async def _sum(self, mailbox: str, keylist: Keylist) -> int:
+        routes = await self._routes(keylist.registered)
+        return sum(len(route.name) for route, _ in routes if route and route.mailbox == mailbox)
+
     async def _apply(
-        self, owner: Recipient, update: Update, known: bool, count: int, holders: dict[str, str]
+        self,
+        owner: Recipient,
+        update: Update,
+        known: bool,
+        count: int,
+        length: _Length,
+        holders: dict[str, str],
     ) -> tuple[Result, bool]:
         """The update's result, and whether the name's route now leads to this account.
 
@@ -208,9 +251,15 @@ class Keylists:
                     signs_in=update.name_hash == owner.name_hash,
                     alias=alias,
                 )
+            growth = len(wanted.name) - len(
+                route.name if known and route and route.mailbox == owner.mailbox else ""
+            )
+            if growth > 0 and length.bytes + growth > self._most_bytes:
+                return "over_limit", False
             with suppress(Conflict):
                 if wanted != route:
                     await self._records.write(key, wanted, revision, Route)
+                length.bytes += growth
                 await self._registry.write_alias(alias, update.name_hash)
                 was_active = route is not None and route.mailbox == owner.mailbox and route.active
                 return "no_change" if known == was_active == update.add else "success", True

@@ -17,13 +17,15 @@ from bridge.accounts.records import Account as Account
 from bridge.accounts.records import AccountRecord, Alias, Holding, Route, RouteRecord
 from bridge.accounts.records import Recipient as Recipient
 from bridge.errors import Conflict, StoreError
-from bridge.records import StoreKeys
+from bridge.records import StoreKeys, encode
 
 log = logging.getLogger(__name__)
 
 HEARD_SECONDS = 86_400
 _NOTING_PAUSE_SECONDS = 10
 _RECENT_NAMES = 1024
+# What is stored beside the name itself, rounded up: for a route with its alias, and for an account's record.
+ROUTE_BYTES, _ACCOUNT_BYTES = 550, 500
 
 T = TypeVar("T")
 # Gives the alias of a name as it was spelled, if it has one.
@@ -162,6 +164,12 @@ class Registry:
         may_take: bool = True,
     ) -> tuple[Recipient, str | None]:
         """Opens an account for a name whose keys were proven. Also names the mailbox that lost the name, if any."""
+        size = (
+            _ACCOUNT_BYTES
+            + ROUTE_BYTES
+            + len(name)
+            + sum(len(encode(part)) for part in (parts or {}).values())
+        )
         for _ in range(RACE_TRIES):
             route, revision, holder = await self._current(name_hash)
             if route and holder and holder.owner == name_hash:
@@ -180,18 +188,22 @@ class Registry:
                 generation=generation or self._keys.current,
                 parts=tuple(parts or ()),
             )
-            opened = await self.records.write(f"account.{mailbox}", account, 0, Account)
-            for kind, part in (parts or {}).items():
-                await self.records.write(part_key(mailbox, kind), part, 0)
-            try:
-                await self.records.write(
-                    f"route.{name_hash}", RouteRecord(mailbox, signs_in=True, alias=alias), revision, Route
-                )
-            except Conflict:
-                await self.records.write(f"account.{mailbox}", Account("", removed=True), opened)
-                await self.records.delete(part_key(mailbox, "*"))
-                continue
-            await self.write_alias(alias, name_hash)
+            async with self.records.room.for_records(size):
+                opened = await self.records.write(f"account.{mailbox}", account, 0, Account)
+                for kind, part in (parts or {}).items():
+                    await self.records.write(part_key(mailbox, kind), part, 0)
+                try:
+                    await self.records.write(
+                        f"route.{name_hash}",
+                        RouteRecord(mailbox, signs_in=True, alias=alias),
+                        revision,
+                        Route,
+                    )
+                except Conflict:
+                    await self.records.write(f"account.{mailbox}", Account("", removed=True), opened)
+                    await self.records.delete(part_key(mailbox, "*"))
+                    continue
+                await self.write_alias(alias, name_hash)
             if route:
                 await self.records.spread()
             return Recipient(mailbox, name_hash, account), route.mailbox if route and holder else None

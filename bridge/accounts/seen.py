@@ -6,10 +6,9 @@ import msgspec
 from msgspec.structs import replace
 
 from bridge.accounts.cache import RegistryCache
+from bridge.accounts.handshakes import Handshakes
 from bridge.accounts.registry import part_key
 from bridge.errors import Unreadable
-from bridge.link.connection import Link
-from bridge.link.streams import Stream
 from bridge.records import StoreKeys, Unknown
 
 # In one record, which is written anew for each request. Older ones are forgotten.
@@ -47,9 +46,9 @@ class _Early(msgspec.Struct, frozen=True):
 class EarlyRequests:
     """Requests that a v1 name made before it had an account. They are kept with the handshakes, and expire alike."""
 
-    def __init__(self, link: Link, keys: StoreKeys) -> None:
-        self._stream = Stream(link, link.names.stream("HANDSHAKES"))
-        self._names = link.names
+    def __init__(self, handshakes: Handshakes, keys: StoreKeys) -> None:
+        self._stream = handshakes
+        self._names = handshakes.link.names
         self._keys = keys
 
     def _subject(self, name: str) -> str:
@@ -64,4 +63,4 @@ class EarlyRequests:
     async def add(self, name: str, fingerprint: bytes) -> None:
         if fingerprint not in (known := await self.of(name)):
             early, subject = _Early((*known, fingerprint)[-_EARLY_REQUESTS:]), self._subject(name)
-            await self._stream.append(subject, self._keys.seal(early, subject.rpartition(".")[2]))
+            await self._stream.write(subject, self._keys.seal(early, subject.rpartition(".")[2]))

@@ -33,7 +33,7 @@ class Disk:
                 # Only a part of the free room is used before the disk is asked again, since other workers write too.
                 self._allowance, self._allowed_until = room // 16, time.monotonic() + _READING_SECONDS
                 if size > room:
-                    raise StoreFull
+                    raise StoreFull("the disk of DATA_DIR is full")
         self._allowance -= size
         self._under_way += size
 

@@ -17,6 +17,7 @@ from bridge.mail.disk import Disk
 from bridge.mail.mailboxes import Mailboxes
 from bridge.mail.quota import Quota
 from bridge.mail.wakeups import Wakeups
+from bridge.room import PartTaken
 
 
 class Accepted(Struct, frozen=True):
@@ -140,9 +141,14 @@ class Intake:
                     continue
                 headers = headers | {EXPECTED_HEADER: str(newest)}
             try:
-                return await self._store(to.mailbox, headers, record.body, checked=True)
+                async with self._quota.claim(to.mailbox, record.size):
+                    return await self._store(to.mailbox, headers, record.body, checked=True)
             except Conflict:
                 continue
+            except PartTaken:
+                if original := await self._quota.copy_in(to.mailbox, retry_key, count, state):
+                    return self._retry_of(original)
+                raise
         raise Unavailable("other nodes kept changing the mailbox")
 
     async def _store(

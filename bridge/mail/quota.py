@@ -1,9 +1,9 @@
 """Whether a message fits: its mailbox's limits and reserve, and the mailbox's allotment in a filling shard."""
 
 import math
-import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from cachetools import TTLCache
 
@@ -13,22 +13,21 @@ from bridge.limits import MAILBOX_CEILING, RESERVE, Limits
 from bridge.link.streams import State
 from bridge.log.record import Entry
 from bridge.mail.mailboxes import Mailboxes
-from bridge.names import SHARDS, shard_of
+from bridge.names import shard_of
+from bridge.room import CROWDED, UNSURE, Room
 
 # The most that JetStream stores beside a payload and the subject's prefix: subject, headers, seal and checksum.
 _STORED_OVERHEAD = 390
 # A name may use its mailbox's reserve while it holds no more than this part of the limit, or for one message.
 _NAME_PART = 1 / 20
-_CROWDED = 0.5
 _NEARLY_FULL = 0.9
 _LAST_ALLOTMENT = 32 * 1024
-_FILL_SECONDS = 1.0
 _USAGE_SECONDS = 5.0
 
 
 def allotment(shard_bytes: int, fill: float) -> float:
     """The most that one mailbox may take up in a shard that is this full."""
-    if fill <= _CROWDED:
+    if fill <= CROWDED:
         return math.inf
     if fill <= 0.75:
         return shard_bytes / 64
@@ -40,13 +39,6 @@ def _fits(added: int, held: int, held_by_name: int, limit: float, reserve: float
         return True
     modest = not held_by_name or held_by_name + added <= limit * _NAME_PART
     return modest and added <= limit and held + added <= math.ceil(limit * (1 + reserve))
-
-
-@dataclass(slots=True)
-class _Fill:
-    bytes: int = 0
-    read_at: float = -math.inf
-    added: int = 0
 
 
 class _Usage:
@@ -91,7 +83,9 @@ class Quota:
         self._limits = limits
         self._small_bytes = limits.mailbox_bytes // limits.mailbox_messages
         self._overhead = _STORED_OVERHEAD + len(mailboxes.link.names.prefix)
-        self._fills = [_Fill() for _ in range(SHARDS)]
+        self._rooms = [
+            Room(shard, limits.shard_bytes, "mail store", of_records=False) for shard in mailboxes.shards
+        ]
         self._usage: TTLCache[str, _Usage] = TTLCache(
             MAILBOX_CEILING, _USAGE_SECONDS, getsizeof=lambda usage: min(usage.count + 1, MAILBOX_CEILING)
         )
@@ -105,21 +99,16 @@ class Quota:
 
     async def is_crowded_with(self, mailbox: str, size: int) -> bool:
         """Whether the mailbox's shard would be so full with this message that allotments apply."""
-        fill, capacity = self._fills[shard_of(mailbox)], self._limits.shard_bytes
-        size += self._overhead
-        if time.monotonic() - fill.read_at > _FILL_SECONDS or fill.added > capacity / 100:
-            counted, fill.read_at = fill.added, time.monotonic()
-            fill.bytes = (await self._mailboxes.stream(mailbox).state()).bytes
-            fill.added = max(0, fill.added - counted)
-        fill.added += size
-        return (fill.bytes + size) / capacity > _CROWDED
+        return await self._room_of(mailbox).is_crowded_with(size + self._overhead)
+
+    def _room_of(self, mailbox: str) -> Room:
+        return self._rooms[shard_of(mailbox)]
 
     async def admit(
         self, to: Recipient, size: int, retry_key: str, state: State, *, only_small: bool
     ) -> Entry | None:
         """Raises if the message does not fit, unless the mailbox has it already: then returns that copy."""
-        known = self._fills[shard_of(to.mailbox)]
-        known.bytes, known.read_at = state.bytes, time.monotonic()  # This saves the next reading.
+        self._room_of(to.mailbox).was_read(state.bytes)
         count, overhead = state.subjects.get(self._mailboxes.subject(to.mailbox), 0), self._overhead
         most_messages, most_bytes = self.most_messages(to), to.account.max_bytes or self._limits.mailbox_bytes
         fill = (state.bytes + size + overhead) / self._limits.shard_bytes
@@ -146,7 +135,11 @@ class Quota:
             return None
         if original := usage.by_retry_key.get(retry_key):
             return original
-        raise StoreFull if within_limits else MailboxFull
+        raise StoreFull("the mail store is too full") if within_limits else MailboxFull("the mailbox is full")
+
+    async def copy_in(self, mailbox: str, retry_key: str, count: int, state: State) -> Entry | None:
+        """The message, if the mailbox has it already."""
+        return (await self._usage_of(mailbox, count, state)).by_retry_key.get(retry_key) if count else None
 
     async def _usage_of(self, mailbox: str, count: int, state: State) -> _Usage:
         usage = self._usage.get(mailbox)
@@ -154,7 +147,20 @@ class Quota:
             usage = self._usage[mailbox] = _Usage(await self._mailboxes.listing(mailbox, state), count)
         return usage
 
+    @asynccontextmanager
+    async def claim(self, mailbox: str, size: int) -> AsyncIterator[None]:
+        """Surrounds a checked write. Raises PartTaken if the sender's address holds too much of the shard."""
+        room, size = self._room_of(mailbox), size + self._overhead
+        async with room.claim(size, or_one=True):
+            try:
+                yield
+            except UNSURE:
+                # Its sequence is unknown, so it counts until the mailbox is empty.
+                room.count(self._mailboxes.subject(mailbox), size)
+                raise
+
     def stored(self, entry: Entry) -> None:
+        self._room_of(entry.mailbox).count(entry.seq, entry.size + self._overhead)
         if usage := self._usage.get(entry.mailbox):
             usage.add(entry)
 

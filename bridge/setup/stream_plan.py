@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bridge.errors import SetupError
-from bridge.limits import MAILBOX_CEILING, RETENTION_KEY, Limits
+from bridge.limits import HANDSHAKES_BYTES, MAILBOX_CEILING, RETENTION_KEY, Limits
 from bridge.names import SHARDS, Names
 
 JOURNAL_BYTES = 64 * 1024 * 1024
@@ -96,6 +96,7 @@ def wanted_streams(names: Names, limits: Limits) -> list[Wanted]:
     # Both kinds of attempt fit at this count, so that neither pushes out the other.
     attempts: Config = {"max_msgs_per_subject": 25_000, "max_bytes": SMALL_STREAM_BYTES}
     latest_only: Config = {"discard": "old", "max_msgs_per_subject": 1, "max_bytes": SMALL_STREAM_BYTES}
+    handshakes: Config = latest_only | {"max_bytes": HANDSHAKES_BYTES, "max_age": _nanos(HANDSHAKE_SECONDS)}
     return [
         state_stream(names),
         *(
@@ -107,7 +108,7 @@ def wanted_streams(names: Names, limits: Limits) -> list[Wanted]:
         _stream(names, "EVENTS", "events.>", _EVENT_LIMITS, **events),
         _stream(names, "WEBHOOKS", "webhooks.>", retention="workqueue", max_bytes=SMALL_STREAM_BYTES),
         _stream(names, "ATTEMPTS", "attempts.>", discard="old", **attempts),
-        _stream(names, "HANDSHAKES", "handshake.*", max_age=_nanos(HANDSHAKE_SECONDS), **latest_only),
+        _stream(names, "HANDSHAKES", "handshake.*", **handshakes),
         _stream(names, "OUTBOUND", "outbound.>", **latest_only),
     ]
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from bridge.accounts.keylists import Replayed, Result, TooManyNames, Update
 from bridge.accounts.records import Recipient
-from bridge.accounts.registry import Taken, Withheld, part_key
+from bridge.accounts.registry import ROUTE_BYTES, Taken, Withheld, part_key
 from bridge.accounts.seen import EarlyRequests, Seen, first_sight
 from bridge.log.journal import Refusal
 from bridge.store import Store
@@ -103,11 +103,12 @@ class AccountView:
         self._needs_proof("take over an account")
         store, name_hash = self._store, self._store.registry.hash_name(name)
         both = [bytes.fromhex(self._holder.name_hash), bytes.fromhex(name_hash)]
-        await store.keylists.reserve(self.mailbox.id, (), former=both)
-        try:
-            loser = await store.registry.rotate(self._holder, name_hash, spelling)
-        except Taken:
-            raise problems.rotation_refused() from None
+        async with store.records.room.for_records(2 * ROUTE_BYTES + len(spelling)):
+            await store.keylists.reserve(self.mailbox.id, (), former=both)
+            try:
+                loser = await store.registry.rotate(self._holder, name_hash, spelling)
+            except Taken:
+                raise problems.rotation_refused() from None
         await _take_from(store, loser, name_hash)
 
 
@@ -117,7 +118,7 @@ class Accounts:
         self._forgeable = forgeable
         self._registry = store.registry
         self.connections = store.connections
-        self.early_requests = EarlyRequests(store.link, store.keys)
+        self.early_requests = EarlyRequests(store.handshakes, store.keys)
         self.under_way = store.under_way
         self.hash_name = store.registry.hash_name
         self._instruments = instruments

@@ -110,6 +110,11 @@ def store_full() -> Problem:
     )
 
 
+def part_taken(store: str) -> Problem:
+    comment = f"The mediator's {store} is filling, and this network address has taken its part of it."
+    return Problem("store_full", 429, "e.p.me.res.storage.full.address", comment, 60)
+
+
 def rate_limited(wait: float) -> Problem:
     return Problem("rate_limited", 429, "e.p.me.res.rate_limit", "Too many requests.", wait)
 

@@ -20,6 +20,7 @@ from mediator.didcomm.v1.message import (
 )
 from mediator.protocols import problems
 from mediator.protocols.accounts import AccountView
+from mediator.protocols.charging import charged
 from mediator.protocols.problems import Problem
 from mediator.protocols.request import NO_REPLY, Peer, Request, Response, Services
 from mediator.protocols.v1.own_keys import Addressed
@@ -135,7 +136,7 @@ class V1Request(Request):
         return pack(plaintext, self.sender_key, self.opened.recipient)
 
     async def answer(self) -> Response:
-        reply = await self.handler(self)
+        reply = await charged(self.handler, self)
         body = self.bare_reply or (self.pack(reply) if reply else b"")
         if not body or await self._posted(body):
             return NO_REPLY

@@ -13,6 +13,7 @@ from mediator.didcomm.identity import Identity
 from mediator.didcomm.v2.envelope import Opened, seal, sign
 from mediator.didcomm.v2.message import ENCRYPTED_TYPE, SIGNED_TYPE, Message, new_message
 from mediator.protocols import problems, quirks
+from mediator.protocols.charging import charged
 from mediator.protocols.problems import Problem
 from mediator.protocols.request import NO_REPLY, Peer, Request, Response, Services
 from mediator.protocols.v2 import posting
@@ -86,7 +87,7 @@ class V2Request(Request):
         return seal(reply, self.opened.channel)
 
     async def answer(self) -> Response:
-        reply = await self.handler(self)
+        reply = await charged(self.handler, self)
         return await self._respond(reply) if reply else NO_REPLY
 
     async def refusal(self, problem: Problem) -> Response:
