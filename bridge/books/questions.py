@@ -44,7 +44,7 @@ Filter = Literal["blocked", "unacknowledged", "full", "near_limit", "expiring", 
 # `Overview.states` cannot gain a key, since a node of 0.2.0 would fail to read it.
 Listed = Literal[Filter, "removed"]
 State = Literal[Filter, "idle", "removed"]
-Sort = Literal["depth", "age", "bytes"]
+Sort = Literal["depth", "age", "bytes", "registry"]
 Window = Literal["10m", "1h", "6h", "24h"]
 # Seconds in all, and in one step.
 WINDOWS: dict[Window, tuple[int, int]] = {
@@ -198,6 +198,9 @@ class MailboxSummary(Struct):
     expired: Annotated[int, Meta(description="Messages that expired, as the wallet's status reports.")]
     lost: Annotated[int, Meta(description="Messages that vanished from a damaged store.")]
     heard: Annotated[datetime | None, Meta(description="Its last request, or up to a day before it.")]
+    registry_bytes: Annotated[
+        int, Meta(description="About what its account and names take of the registry.")
+    ] = 0
 
 
 class MailboxPage(Struct):

@@ -24,6 +24,7 @@ from bridge.books.journal_reader import JOURNAL_PAGE, JournalReader, Record
 from bridge.books.judgement import Stage
 from bridge.books.log_writer import LogWriter
 from bridge.books.registry_audit import RegistryAudit
+from bridge.books.registry_use import RegistryUse
 from bridge.books.removal import Removals
 from bridge.concurrency import background, each
 from bridge.errors import Unreadable
@@ -74,6 +75,7 @@ class Shift:
             self._waiting.arrived,
         )
         self._registry_audit = RegistryAudit(sources.registry_records, keylists, fold, checkpoint)
+        self._registry_use = RegistryUse(sources.registry_records, self.index)
         # For each shard, the highest sequence that the log has accepted since the positions were last saved.
         self._accepted_through = [0] * SHARDS
         self._counts_are_whole = True
@@ -102,7 +104,7 @@ class Shift:
             raise
         finally:
             with anyio.move_on_after(1, shield=True):
-                for part in (self._journal, self._audit, self._registry_audit):
+                for part in (self._journal, self._audit, self._registry_audit, self._registry_use):
                     await part.close()
 
     async def _patiently(self, step: Callable[[], Awaitable[None]]) -> None:
@@ -196,6 +198,7 @@ class Shift:
         await self._audit.recheck_some()
         if not (backlog or self._audit.is_urgent):
             await self._registry_audit.recheck_some()
+            await self._registry_use.read_some()
         audit_seconds = pace.BUSY_AUDIT_SECONDS if backlog else pace.AUDIT_SECONDS
         if self._audit.is_due or began - self._audited_at > audit_seconds:
             await self._run_audits()

@@ -59,7 +59,7 @@ def list_mailboxes(
         print_json(page)
     elif page.mailboxes:
         print_table(
-            ("mailbox", "waiting>", "size>", "oldest>", "full>", "state"),
+            ("mailbox", "waiting>", "size>", "oldest>", "full>", "registry>", "state"),
             (
                 (
                     m.id,
@@ -67,6 +67,7 @@ def list_mailboxes(
                     size(m.bytes),
                     units.age(m.oldest, remote.now),
                     units.percent(m.fill),
+                    size(m.registry_bytes),
                     _states(m),
                 )
                 for m in page.mailboxes

@@ -141,7 +141,7 @@ class Pushing(Struct):
 
 
 @published_as("Account")
-class AccountDetails(MailboxSummary):
+class AccountDetails(MailboxSummary, kw_only=True):
     """A mailbox, with what the registry knows of its account."""
 
     didcomm: Literal["v1", "v2"] | None

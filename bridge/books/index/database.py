@@ -166,6 +166,23 @@ class Index:
         self.db.execute(_SET_ACCOUNT, (mailbox, *(getattr(account, field) for field in _ACCOUNT_FIELDS)))
         self.accounts += (not account.removed) - bool(known and known[0])
 
+    def set_use(self, mailbox: str, key: str, size: int) -> None:
+        """Notes what one record of the registry takes. `key` is shortened to a number, to keep the table small."""
+        record = int.from_bytes(hashlib.blake2b(key.encode(), digest_size=5).digest())
+        query = "DELETE FROM registry_use WHERE mailbox = ? AND record = ? RETURNING bytes"
+        before = sum(known for (known,) in self.db.execute(query, (mailbox, record)))
+        if size:
+            self.db.execute("INSERT INTO registry_use VALUES (?, ?, ?)", (mailbox, record, size))
+        if size != before:
+            # Until its account has been read, the row counts as no account.
+            query = """INSERT INTO mailboxes (id, removed, registry_bytes) VALUES (?1, 1, ?2)
+                ON CONFLICT DO UPDATE SET registry_bytes = registry_bytes + ?2"""
+            self.db.execute(query, (mailbox, size - before))
+
+    def drop_use(self, mailbox: str) -> None:
+        self.db.execute("DELETE FROM registry_use WHERE mailbox = ?", (mailbox,))
+        self.db.execute("UPDATE mailboxes SET registry_bytes = 0 WHERE id = ?", (mailbox,))
+
 
 class Cache:
     """The file that keeps the index between starts. It is safe to delete, and dropped at the least doubt."""

@@ -27,8 +27,11 @@ CREATE TABLE notes (seq INTEGER PRIMARY KEY, data BLOB);
 CREATE TABLE mailboxes (
     id TEXT PRIMARY KEY, blocked INT DEFAULT 0, removed INT DEFAULT 0, is_being_removed INT DEFAULT 0,
     expired INT DEFAULT 0, lost INT DEFAULT 0, max_messages INT, max_bytes INT, heard REAL, generation INT,
-    depth INT DEFAULT 0, bytes INT DEFAULT 0, oldest REAL, next_expiry REAL, deliveries INT DEFAULT 0
+    depth INT DEFAULT 0, bytes INT DEFAULT 0, oldest REAL, next_expiry REAL, deliveries INT DEFAULT 0,
+    registry_bytes INT DEFAULT 0
 ) WITHOUT ROWID;
+CREATE TABLE registry_use (mailbox TEXT, record INT, bytes INT, PRIMARY KEY (mailbox, record)) WITHOUT ROWID;
+CREATE INDEX mailboxes_by_registry ON mailboxes (registry_bytes, id);
 CREATE INDEX mailboxes_by_depth ON mailboxes (depth, id);
 CREATE INDEX mailboxes_by_bytes ON mailboxes (bytes, id);
 CREATE INDEX mailboxes_by_age ON mailboxes (oldest, id);
@@ -43,6 +46,7 @@ class Read(msgspec.Struct):
     # Tells the last batch that was read from another under the same sequence.
     log_mark: str = ""
     registry: int = 0
+    registry_use: int = 0
     mail: list[int] = msgspec.field(default_factory=lambda: [0] * SHARDS)
     # For each shard, the sequences of stored messages whose header means nothing to this version.
     unreadable: list[set[int]] = msgspec.field(default_factory=lambda: [set() for _ in range(SHARDS)])

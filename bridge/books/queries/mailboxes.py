@@ -13,7 +13,7 @@ from bridge.books.questions import moment
 from bridge.limits import Limits
 
 _COLUMNS = """id, depth, bytes, oldest, (SELECT max(id) FROM messages WHERE mailbox = mailboxes.id), next_expiry,
-    deliveries, expired, lost, max_messages, max_bytes, heard, blocked, removed"""
+    deliveries, expired, lost, max_messages, max_bytes, heard, blocked, removed, registry_bytes"""
 _EXISTS = "(depth > 0 OR is_being_removed OR NOT removed)"
 _UNFINISHED = "removed AND (depth > 0 OR is_being_removed)"
 _UNATTENDED = f"depth > 0 AND deliveries < {q.UNACKNOWLEDGED_DELIVERIES} AND NOT blocked AND NOT removed"
@@ -32,6 +32,7 @@ _SORTED = {
     "depth": _Walk("by_depth", "depth", True, _EXISTS),
     "bytes": _Walk("by_bytes", "bytes", True, _EXISTS),
     "age": _Walk("by_age", "oldest", False),
+    "registry": _Walk("by_registry", "registry_bytes", True, _EXISTS),
 }
 _HEARD_BEFORE = _Walk(
     "by_heard",
@@ -164,6 +165,7 @@ class MailboxQueries:
         heard: float | None,
         blocked: bool,
         removed: bool,
+        registry_bytes: int,
     ) -> q.MailboxSummary:
         max_messages, max_bytes = (
             own_messages or self._limits.mailbox_messages,
@@ -197,4 +199,5 @@ class MailboxQueries:
             expired=expired,
             lost=lost,
             heard=moment(heard) if heard else None,
+            registry_bytes=registry_bytes,
         )
