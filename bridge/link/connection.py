@@ -305,17 +305,35 @@ class Link:
             raise NoResponders("nothing answers on the subject")
         return reply
 
-    async def pull(self, subject: str, request: bytes, consumer: str, take: Callable[[Msg], bool]) -> Msg:
-        """Feeds a consumer's messages to `take` until it returns true or the server sends a status."""
+    async def pull(
+        self,
+        subject: str,
+        request: bytes,
+        consumer: str,
+        take: Callable[[Msg], bool],
+        is_early: Callable[[Msg], bool] = lambda _: False,
+    ) -> Msg:
+        """Feeds a consumer's messages to `take` until it returns true or the server sends a status.
+
+        A replicated consumer holds messages back until its replicas know of them, but sends some statuses at once.
+        After a status that `is_early`, the messages are waited for.
+        """
         finished: asyncio.Future[Msg] = asyncio.get_running_loop().create_future()
+        enough = asyncio.Event()
 
         def sink(msg: Msg) -> None:
-            if not finished.done() and take(msg):
-                finished.set_result(msg)
+            if not enough.is_set() and take(msg):
+                enough.set()
+                if not finished.done():
+                    finished.set_result(msg)
 
         self._sinks[consumer] = sink
         try:
-            return await self.request(subject, request, future=finished)
+            last = await self.request(subject, request, future=finished)
+            if not enough.is_set() and is_early(last):
+                with anyio.move_on_after(timing.REQUEST_SECONDS):
+                    await enough.wait()
+            return last
         finally:
             del self._sinks[consumer]
 

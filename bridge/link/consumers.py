@@ -94,7 +94,7 @@ class Consumer:
     async def pull(self, count: int, max_bytes: int = 0, wait: float = 0) -> list[Pulled]:
         """What is there now. If that is nothing, waits up to `wait` seconds, which must be under a request's 3."""
         batch: list[Pulled] = []
-        first, room = self._delivered + 1, max_bytes
+        first, room, due = self._delivered + 1, max_bytes, count
 
         def take(msg: Msg) -> bool:
             nonlocal room
@@ -107,13 +107,18 @@ class Consumer:
                 room -= len(msg.data) + len(msg.subject) + len(msg.reply) + 16
                 room -= len("".join([*headers, *headers.values()])) + 4 * len(headers)
                 self.spent = room <= 0
-            return len(batch) == count or self.spent
+            return len(batch) == due or self.spent
+
+        def is_early(status: Msg) -> bool:
+            nonlocal due
+            due = count - int((status.headers or {}).get("Nats-Pending-Messages", count))
+            return bool(self._standbys) and len(batch) < due
 
         request = msgspec.json.encode(
             {"batch": count, "max_bytes": max_bytes, "no_wait": True, "expires": int(wait * 1e9)}
         )
         subject = api_subject(self._link, self._operation("MSG.NEXT"))
-        ask = partial(self._link.pull, subject, request, self.name, take)
+        ask = partial(self._link.pull, subject, request, self.name, take, is_early)
         try:
             last = await (first_request(ask) if self._new else ask())
             self._new = False
@@ -122,7 +127,7 @@ class Consumer:
         except StoreError:
             await self.close()
             raise
-        if not last.reply and (last.headers or {}).get("Status") not in ("404", "408"):
+        if len(batch) < count and not last.reply and (last.headers or {}).get("Status") not in ("404", "408"):
             self.spent = True
         if self._delivered != first + len(batch) - 1:
             raise Unavailable("messages were lost between NATS and this node")

@@ -67,10 +67,20 @@ def test_the_log_pickups_posts_expiry_and_webhooks_work(system, start_nodes, cle
 
 async def test_doctor_compares_the_copies_and_pickups_use_consumers(site, system):
     async with site.store(system.url, **signed_in(system)) as store:
-        payloads = [b"%d" % number for number in range(25)]
-        for _ in range(3):
-            assert await drain(store, await fill(store, "did:example:bob", *payloads)) == payloads
-            payloads = [payload + b"." for payload in payloads]
+        payloads = [b"%d" % number * 500 for number in range(10)]
+        mailbox = await fill(store, "did:example:bob", *payloads)
+
+        async def pulled_pages():
+            """A follower that has not applied the last write yet gives no page, and the leader is read."""
+            for limit, max_bytes, expected in ((10, 10**6, 10), (3, 10**6, 3), (10, 2500, 2)):
+                page = await store.pickup.fetch(mailbox, limit, None, max_bytes, after="")
+                assert [mail.payload for mail in page] == payloads[: max(expected, len(page))]
+                if not store.reader.drain_of(mailbox):
+                    return False
+            return True
+
+        await until(pulled_pages)
+        assert await drain(store, mailbox) == payloads
         assert not any(store.link.faults.counts.values())
     found = {one.check: one for one in await examine(site.settings(system.url, **signed_in(system)))}
     assert (found["storage"].status, found["copies"].status) == ("ok", "ok"), found
