@@ -32,6 +32,7 @@ fuzz: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m mediator.config.page > docs/settings.md
+	$(BIN)/python -m mediator.config.limits_page docs/limits.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
+import anyio
 from msgspec.structs import replace
 
 from bridge.accounts.records import Recipient
@@ -13,10 +15,12 @@ from bridge.concurrency import each
 from bridge.errors import StoreFull
 from bridge.log.events import Evidence
 from bridge.log.record import Entry, Mail
-from bridge.mail.live import Feed, Turn
+from bridge.mail.live import Feed
 from bridge.mail.reader import DELIVERY_BYTES
 from bridge.store import Store
 from mediator.telemetry.instruments import Instruments
+
+_RETRY_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,20 +34,57 @@ class Summary:
     lost: int
 
 
-class LiveMail:
-    """Yields mail as it arrives, until the account is blocked, removed or rotated."""
+class Room(Protocol):
+    """A client's claim on the process's time, and on memory for one message."""
 
-    def __init__(self, feed: Feed, instruments: Instruments) -> None:
+    def turn(self) -> Awaitable[None]: ...
+
+    def take_now(self, size: int) -> bool: ...
+
+    async def take(self, size: Callable[[], int]) -> None: ...
+
+    def release(self) -> None: ...
+
+
+class LiveMail:
+    """Yields mail as it arrives and there is room for it, until the account is blocked, removed or rotated."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        room: Room,
+        read_again: Callable[[Entry], Awaitable[Mail | None]],
+        instruments: Instruments,
+    ) -> None:
         self._feed = feed
+        self._room = room
+        self._read_again = read_again
         self._instruments = instruments
 
-    def __aiter__(self) -> AsyncIterator[Mail]:
-        return self._feed
+    def __aiter__(self) -> "LiveMail":
+        return self
+
+    async def __anext__(self) -> Mail:
+        while True:
+            self._room.release()
+            mail = await anext(self._feed)
+            if self._room.take_now(mail.entry.size):
+                return mail
+            entry = mail.entry
+            del mail  # Or every socket that waits would hold a message.
+            if again := await self._once_there_is_room(entry):
+                return again
+
+    async def _once_there_is_room(self, entry: Entry) -> Mail | None:
+        await self._room.take(lambda: entry.size)
+        return await self._read_again(entry)
 
     async def deliver(self, mail: Mail, frame: bytes, send: Callable[[bytes], Awaitable[bool]]) -> bool:
         """Sends the frame that holds the mail. Only one that was written counts as delivered."""
         began = time.time_ns()
-        if written := await send(frame):
+        written = await send(frame)
+        self._room.release()
+        if written:
             self._feed.handed_over(mail)
             self._instruments.delivered([mail.entry], began, live=True)
         return written
@@ -70,6 +111,10 @@ class Mailbox:
 
     async def count(self) -> int:
         return await self._store.mailboxes.count(self.id)
+
+    async def largest(self) -> int:
+        """The size of its largest message."""
+        return max((entry.size for entry in await self._store.mailboxes.listing(self.id)), default=0)
 
     async def holds(self, message_id: str) -> bool:
         return await self._store.mailboxes.find(self.id, message_id) is not None
@@ -143,7 +188,21 @@ class Mailbox:
         return True
 
     @asynccontextmanager
-    async def live(self, turn: Turn, *, backlog: bool, repeat: bool) -> AsyncIterator[LiveMail]:
+    async def live(self, room: Room, *, backlog: bool, repeat: bool) -> AsyncIterator[LiveMail]:
         """With `backlog`, it begins with what is queued. With `repeat`, unacknowledged mail comes again."""
-        async with self._store.live.feed(self._holder, backlog=backlog, repeat=repeat, turn=turn) as feed:
-            yield LiveMail(feed, self._instruments)
+        async with self._store.live.feed(
+            self._holder, backlog=backlog, repeat=repeat, turn=room.turn
+        ) as feed:
+            try:
+                yield LiveMail(feed, room, self._read_again, self._instruments)
+            finally:
+                room.release()
+
+    async def _read_again(self, entry: Entry) -> Mail | None:
+        """None if the message has gone, or the account may no longer have it. It outlasts outages, as a feed does."""
+        while True:
+            with self._store.link.faults.reported("live delivery"):
+                mail = await self.next_after(entry.seq - 1)
+                is_same = mail is not None and mail.entry.id == entry.id
+                return mail if is_same and await self._store.live.access.holds(self._holder) else None
+            await anyio.sleep(_RETRY_SECONDS)

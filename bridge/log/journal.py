@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 import anyio
 import msgspec
+from cachetools import LRUCache
 
 from bridge import records
 from bridge.errors import StoreError, Unavailable, Unreadable
@@ -30,6 +31,10 @@ Brief = tuple[Annotated[str, msgspec.Meta(pattern=MESSAGE_ID)], _Time, int]
 _LINGER_SECONDS = 0.1
 _MESSAGES_PER_WRITE = 2000
 _BACKLOG = 10_000
+# Pickup has no rate, so one wallet could have the same mail noted without end, and push out the others' notes.
+REPEATS_PER_SECOND = 2000
+_REPEATS_BURST_SECONDS = 10
+_REMEMBERED_MAILBOXES = 20_000
 _TALLIES = 32
 _TALLY_SECONDS = 2.0
 
@@ -86,6 +91,9 @@ class Journal:
         self._awaited: deque[tuple[Note, asyncio.Future[None]]] = deque()
         self._tallies: dict[tuple[Refusal, str | None], _Tally] = {}
         self._urgent = asyncio.Event()
+        # The highest sequence noted as delivered in each mailbox, and when the allowance for repeats is whole again.
+        self._delivered_through: LRUCache[str, int] = LRUCache(_REMEMBERED_MAILBOXES)
+        self._repeats_paid_at = 0.0
 
     def _note(self, what: str, mailbox: str | None, **fields: Any) -> Note:
         return Note(what, self._link.clock.now(), mailbox, id=secrets.token_hex(8), **fields)
@@ -104,7 +112,20 @@ class Journal:
         await self._store(self._note(outcome, mailbox, messages=_about(entries), data=data))
 
     def delivered(self, mailbox: str, entries: list[Entry], *, live: bool) -> None:
+        """In a flood of redeliveries, only the first repeated message of each batch is noted."""
+        through = self._delivered_through.get(mailbox, 0)
+        self._delivered_through[mailbox] = max([through, *(entry.seq for entry in entries)])
+        repeats = [entry for entry in entries if entry.seq <= through]
+        if len(repeats) > 1 and not self._may_repeat(len(repeats)):
+            entries = [repeats[0], *(entry for entry in entries if entry.seq > through)]
         self._notes.append(self._note("pushed" if live else "delivered", mailbox, messages=_about(entries)))
+
+    def _may_repeat(self, count: int) -> bool:
+        now = time.monotonic()
+        paid_at = max(self._repeats_paid_at, now) + count / REPEATS_PER_SECOND
+        if allowed := paid_at - now <= _REPEATS_BURST_SECONDS:
+            self._repeats_paid_at = paid_at
+        return allowed
 
     def granted(self, mailbox: str) -> None:
         self._notes.append(self._note("granted", mailbox))

@@ -110,6 +110,11 @@ class Settings(BaseSettings):
         "Requests a second per client address, from which the other rate limits follow. 0 turns all of them off.",
         ge=0,
     )
+    rate_limit_exempt: Networks = _setting(
+        (),
+        "Addresses or networks, such as your own issuers, that no limit for one address applies to, "
+        "separated by commas.",
+    )
     max_sockets: Count = _setting(20_000, "Open WebSockets per process.", ge=1)
     max_requests: Count = _setting(1024, "Envelopes being handled at once, per process.", ge=1)
     trusted_proxies: Networks = _setting(

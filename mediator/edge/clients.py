@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from ipaddress import IPv6Address, IPv6Network, ip_address, ip_network
 
+from mediator.config.shared import BYTES_IN, Cap
 from mediator.protocols.shares import SMALL_BYTES, Share
 
-BUDGET_BYTES = 256 * 2**20
 # Longer than any address. A proxy's header may hold any text, and the caches below must not keep all of it.
 _HOST_CHARACTERS = 64
 _CACHED_HOSTS = 4096
@@ -25,9 +25,7 @@ def client_key(host: str) -> str:
     return str(address.ipv4_mapped or IPv6Network((int(address), 64), strict=False))
 
 
-class Proxies:
-    """The proxies whose `X-Forwarded-For` is believed."""
-
+class Networks:
     def __init__(self, networks: Sequence[str]) -> None:
         self._networks = [ip_network(network) for network in networks]
         self.include = lru_cache(_CACHED_HOSTS)(self._include)
@@ -40,6 +38,10 @@ class Proxies:
         # A port that listens on `[::]` sees an IPv4 caller as `::ffff:…`.
         spellings = (address, getattr(address, "ipv4_mapped", None) or address)
         return any(spelling in network for spelling in spellings for network in self._networks)
+
+
+class Proxies(Networks):
+    """The proxies whose `X-Forwarded-For` is believed."""
 
     def client_in(self, forwarded_for: str) -> str:
         """Each proxy appends who called it. So the client is the last that is no proxy, and could forge the rest."""
@@ -57,16 +59,15 @@ def _without_port(hop: str) -> str:
 
 
 class Places:
-    """A cap on how many of something are open, in all and for one client."""
+    """A cap on how many of something are open, in all and for one client. None stands for no client in particular."""
 
-    def __init__(self, limit: int, per_client: int) -> None:
-        self._free = limit
-        self._per_client = per_client
+    def __init__(self, cap: Cap, *, limited: bool) -> None:
+        self._free = cap.whole
+        self._per_client = cap.part if limited else cap.whole
         self._taken: Counter[str | None] = Counter()
 
-    def take(self, client: str | None, *, for_many: bool = False) -> bool:
-        """With `for_many`, the client is a proxy, and may take more than one client's part."""
-        if self._free <= 0 or (self._taken[client] >= self._per_client and not for_many):
+    def take(self, client: str | None) -> bool:
+        if self._free <= 0 or (client is not None and self._taken[client] >= self._per_client):
             return False
         self._free -= 1
         self._taken[client] += 1
@@ -82,13 +83,13 @@ class Places:
 class Budget:
     """A cap on the memory that large envelopes take while they arrive."""
 
-    def __init__(self, *, limited: bool) -> None:
+    def __init__(self) -> None:
         self._used = 0
-        self._per_client = BUDGET_BYTES // 2 if limited else BUDGET_BYTES
 
     def resize(self, share: Share, before: int, after: int) -> bool:
         """Notes that an envelope has grown or gone. Returns whether it may be kept."""
         change = after * (after > SMALL_BYTES) - before * (before > SMALL_BYTES)
         self._used += change
         share.held_bytes += change
-        return after <= SMALL_BYTES or (self._used <= BUDGET_BYTES and share.held_bytes <= self._per_client)
+        within_part = share.held_bytes <= BYTES_IN.part or not share.limited
+        return after <= SMALL_BYTES or (self._used <= BYTES_IN.whole and within_part)

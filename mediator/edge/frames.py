@@ -53,6 +53,8 @@ class Frames:
         self._is_text = False
         self._fragments = bytearray()
         self._partial_bytes = 0
+        # Of the whole messages that are not answered yet, and of the one among them that is being answered.
+        self._whole_bytes = self._taken_bytes = 0
         self._held_bytes = 0
         # Pings are numbered, and a pong answers all up to its number.
         self._pings = 0
@@ -93,7 +95,8 @@ class Frames:
         if replies and not self._wire.behind:
             self._wire.write(b"".join(replies))
         self._partial_bytes = len(data) if events else self._partial_bytes + len(data)
-        if not self._hold(len(self._fragments) + self._partial_bytes):
+        if not self._hold():
+            self._dispatcher.services.instruments.refused("busy")
             self._give_up("busy")
 
     def overdue(self) -> None:
@@ -117,19 +120,26 @@ class Frames:
 
     async def next_message(self) -> bytes | None:
         """None once there are no more."""
+        self._whole_bytes, self._taken_bytes = self._whole_bytes - self._taken_bytes, 0
+        self._hold()
         if not (self._messages or self.ending):
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
         message = self._messages.pop(0) if self._messages else None
+        self._taken_bytes = len(message or b"")
         if not self._messages:
             self._wire.resume()
         return message
 
-    async def send(self, message: bytes, *, binary: bool) -> bool:
-        """Returns false if the socket has gone. Raises TimeoutError if the client does not read."""
+    async def caught_up(self) -> None:
+        """Waits until the client has read what was sent. Raises TimeoutError if it does not."""
         if self._wire.behind:
             with anyio.fail_after(STALLED_SECONDS):
                 await self._wire.behind.wait()
+
+    async def send(self, message: bytes, *, binary: bool) -> bool:
+        """Returns false if the socket has gone. Raises TimeoutError if the client does not read."""
+        await self.caught_up()
         if not self._is_open:
             return False
         (self._protocol.send_binary if binary else self._protocol.send_text)(message)
@@ -146,6 +156,9 @@ class Frames:
         self._wake()
 
     def close(self) -> None:
+        self._messages.clear()
+        self._whole_bytes = self._taken_bytes = 0
+        self._hold()
         if not self._is_open:
             return
         if self.ending not in CLOSES:
@@ -187,10 +200,12 @@ class Frames:
             self.end("error")
             return
         self._messages.append(message)
+        self._whole_bytes += len(message)
         if not self._wake():
             self._wire.pause()
 
-    def _hold(self, size: int) -> bool:
+    def _hold(self) -> bool:
+        size = len(self._fragments) + self._partial_bytes + self._whole_bytes
         before, self._held_bytes = self._held_bytes, size
         return self._budget.resize(self._peer.share, before, size)
 
@@ -244,7 +259,8 @@ class Frames:
         if self._protocol.state is not State.CLOSED:
             self._protocol.receive_eof()
         self._fragments.clear()
-        self._hold(0)
+        self._partial_bytes = 0
+        self._hold()
 
 
 def _is_utf8(message: bytes) -> bool:

@@ -13,9 +13,10 @@ from http import HTTPStatus
 from urllib.parse import unquote
 
 import httptools
+from msgspec.structs import replace
 from starlette.types import ASGIApp, Message
 
-from mediator.edge.clients import Budget, client_key
+from mediator.edge.clients import Budget
 from mediator.edge.proxy_watch import ProxyWatch
 from mediator.edge.sockets import Sockets
 from mediator.edge.wire import Wire
@@ -89,7 +90,7 @@ class Http:
         self._stopping = False
         wire.allow(HEAD_SECONDS)
         if not wire.admitted:
-            self._write(_TOO_MANY_CONNECTIONS, keep_alive=False)
+            self._write(self._too_many_connections(), keep_alive=False)
 
     # Called by the wire.
 
@@ -146,6 +147,8 @@ class Http:
         request.method = parser.get_method()
         request.keep_alive = parser.should_keep_alive() and parser.get_http_version() != "1.0"
         request.peer = self._peer_behind_proxy(headers) if self._wire.is_proxy else self._wire.peer
+        if self._wire.is_proxy and not self._wire.count_for(request.peer.client):
+            request.refusal, request.keep_alive = self._too_many_connections(), False
         if request.method == b"POST" or parser.should_upgrade():
             self._site.proxy_watch.saw(self._wire.host, headers, is_named=self._wire.is_proxy)
         if self._ready:
@@ -153,7 +156,7 @@ class Http:
             self._wire.pause()
         if parser.should_upgrade():
             return  # The parser raises next.
-        if request.method != b"POST":
+        if request.refusal or request.method != b"POST":
             self._hand_over(request)
         elif int(headers.get(b"content-length", b"").lstrip(b"0") or 0) > self._site.max_body_bytes:
             request.refusal = self._site.dispatcher.too_large(request.peer.conduct)
@@ -189,7 +192,11 @@ class Http:
     def _peer_behind_proxy(self, headers: dict[bytes, bytes]) -> Peer:
         proxy, wires = self._wire.peer, self._wire.wires
         host = wires.proxies.client_in(headers.get(b"x-forwarded-for", b"").decode("latin-1"))
-        return Peer(client := client_key(host), wires.shares[client], proxy.conduct) if host else proxy
+        return wires.peer_at(host, proxy.conduct) if host else proxy
+
+    def _too_many_connections(self) -> Response:
+        self._site.dispatcher.services.instruments.refused("busy")
+        return _TOO_MANY_CONNECTIONS
 
     def _invite_body(self) -> None:
         """A client that sent `Expect` waits for a 100, which must follow the answers to its earlier requests."""
@@ -256,7 +263,8 @@ class Http:
 
     async def _answer(self, request: _Request) -> None:
         wire, dispatcher = self._wire, self._site.dispatcher
-        if request.wants_socket:
+        wire.reader = request.peer.share
+        if request.wants_socket and not request.refusal:
             return self._site.sockets.accept(wire, request.peer, request.url, request.headers)
         if request.refusal:
             response = request.refusal
@@ -272,8 +280,10 @@ class Http:
         was_open = not wire.is_closing()
         self._write(response, keep_alive=self._goes_on_after(request))
         self._next()
-        if response.after_written and was_open and await wire.flushed():
-            await dispatcher.after_written(response)
+        if response.after_written and was_open:
+            response = replace(response, body=b"")  # The wire has its own copy.
+            if await wire.flushed():
+                await dispatcher.after_written(response)
         return None
 
     async def _answer_page(self, request: _Request) -> None:

@@ -13,19 +13,22 @@ import anyio
 from bridge import timing
 from bridge.concurrency import background
 from bridge.store import Store
-from mediator.edge.clients import Budget, Places, Proxies
+from mediator.config import shared
+from mediator.edge.clients import Budget, Networks, Places, Proxies
 from mediator.edge.discovery import describe, discovery_app
 from mediator.edge.http import Http, Site
 from mediator.edge.nats_transport import nats_service
 from mediator.edge.proxy_watch import ProxyWatch
 from mediator.edge.sockets import Sockets
+from mediator.edge.unread import Unread
 from mediator.edge.wire import Wire, Wires
 from mediator.protocols.dispatch import Dispatcher
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 4096
-_CONNECTIONS_PER_REQUEST = 4
+# Without this limit, the system would take megabytes for each client that does not read.
+_UNSENT_IN_SYSTEM_BYTES = 128 * 1024
 _OTHER_FILES = 128
 # Posts to agents' endpoints take at most this many files, and at most a third of all.
 _OUTBOUND_FILES = 5120
@@ -48,19 +51,26 @@ async def edge(
 ) -> AsyncIterator[None]:
     services = dispatcher.services
     settings = services.settings
-    for_http = settings.max_requests * _CONNECTIONS_PER_REQUEST
+    for_http = shared.http_connections(settings)
     connections = _open_files(settings.max_sockets + for_http)
     # Sockets never take the connections that polling wallets and senders need.
     max_sockets = max(connections - for_http, min(settings.max_sockets, connections // 2))
     if max_sockets < settings.max_sockets:
         log.info("the limit on open files (ulimit -n) leaves room for %d sockets", max_sockets)
-    per_client = connections * 3 // 4 if settings.rate_limit else connections
-    wires = Wires(Places(connections, per_client), Proxies(settings.trusted_proxies), dispatcher.shares)
+    with suppress(AttributeError, OSError):  # Not every system has it. Connections inherit it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_SYSTEM_BYTES)
+    wires = Wires(
+        Places(shared.connections(connections), limited=dispatcher.shares.limited),
+        Proxies(settings.trusted_proxies),
+        Networks(settings.rate_limit_exempt),
+        dispatcher.shares,
+        Unread(services.outgoing, partial(services.instruments.refused, "busy")),
+    )
     site = Site(
         dispatcher,
         Sockets(dispatcher, max_sockets),
         discovery_app(services, stopping, store.why_not_ready),
-        Budget(limited=dispatcher.shares.limited),
+        Budget(),
         settings.envelope_max_bytes,
         ProxyWatch(store.link.faults.troubles, limited=dispatcher.shares.limited),
     )

@@ -7,6 +7,7 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 from msgspec.structs import replace
 
+from mediator.config import shared
 from mediator.edge.clients import Budget, Places
 from mediator.edge.frames import Frames
 from mediator.edge.wire import Wire
@@ -26,10 +27,9 @@ class Sockets:
     """All the WebSockets of one process."""
 
     def __init__(self, dispatcher: Dispatcher, limit: int) -> None:
-        limited = dispatcher.shares.limited
         self._dispatcher = dispatcher
-        self._places = Places(limit, max(1, limit // 2) if limited else limit)
-        self._unfinished = Budget(limited=limited)
+        self._places = Places(shared.sockets(limit), limited=dispatcher.shares.limited)
+        self._unfinished = Budget()
 
     def accept(self, wire: Wire, peer: Peer, url: bytes, headers: dict[bytes, bytes]) -> None:
         frames = Frames(wire, peer, self._unfinished, self._dispatcher)
@@ -85,6 +85,12 @@ class _Conversation:
             return False
         await peer.share.turn()
         async with self._sending:
+            try:
+                # First, or the answer would wait in memory that nothing counts.
+                await self._frames.caught_up()
+            except TimeoutError:
+                self._break_off("stalled")
+                return False
             response = await self._dispatcher.handle(envelope, peer)
             if response.body and await self.send(response.body) and response.after_written:
                 self._tasks.start_soon(self._once_read, replace(response, body=b""))

@@ -14,9 +14,10 @@ from typing import Any, Protocol, cast
 
 import anyio
 
-from mediator.edge.clients import Places, Proxies, client_key
+from mediator.edge.clients import Networks, Places, Proxies, client_key
+from mediator.edge.unread import Unread
 from mediator.protocols.request import Conduct, Peer
-from mediator.protocols.shares import Share, Shares
+from mediator.protocols.shares import SMALL_BYTES, Share, Shares
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +45,22 @@ class Speaker(Protocol):
 class Wires:
     """All the connections of one process, and the tasks that answer them."""
 
-    def __init__(self, places: Places, proxies: Proxies, shares: Shares) -> None:
+    def __init__(
+        self, places: Places, proxies: Proxies, exempt: Networks, shares: Shares, unread: Unread
+    ) -> None:
         self.places = places
         self.proxies = proxies
-        self.shares = shares
+        self.unread = unread
+        self._exempt = exempt
+        self._shares = shares
         self.open: set[Wire] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
+
+    def peer_at(self, host: str, conduct: Conduct) -> Peer:
+        if self._exempt.include(host):
+            return Peer(None, Share(limited=False), conduct)
+        return Peer(client := client_key(host), self._shares[client], conduct)
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)
@@ -61,6 +71,7 @@ class Wires:
         """Checks every wire's deadline once a second, so that no request or socket needs a timer of its own."""
         while True:
             await anyio.sleep(1)
+            self.unread.cut_off_stalled()
             now = monotonic()
             for wire in [wire for wire in self.open if wire.deadline < now]:
                 if wire.is_closing():
@@ -105,12 +116,15 @@ class Wire(asyncio.BufferedProtocol):
         self._transport = cast(asyncio.Transport, transport)
         self.is_closing = transport.is_closing
         self.host = host = (transport.get_extra_info("peername") or ("",))[0]
-        client = client_key(host)
-        self.peer = Peer(client, wires.shares[client], Conduct())
+        self._transport.set_write_buffer_limits(SMALL_BYTES, 0)
+        self.peer = wires.peer_at(host, Conduct())
+        # Whose answers are being written.
+        self.reader = self.peer.share
         self.is_proxy = wires.proxies.include(host)
         # Who is charged for parsing. Nobody on a proxy's connection, which carries many clients' requests.
         self.share: Share | None = None if self.is_proxy else self.peer.share
-        self.admitted = wires.places.take(client, for_many=self.is_proxy)
+        self._counted_for = None if self.is_proxy else self.peer.client
+        self.admitted = wires.places.take(self._counted_for)
         self.speaker = self._first_speaker(self)
         wires.open.add(self)
         if self.share:
@@ -121,7 +135,7 @@ class Wire(asyncio.BufferedProtocol):
         self._unparsed = b""
         self.wires.open.discard(self)
         if self.admitted:
-            self.wires.places.give_back(self.peer.client)
+            self.wires.places.give_back(self._counted_for)
         self.resume_writing()
         self.speaker.lost()
         # The two refer to each other, and would hold their buffers until the next full collection.
@@ -134,6 +148,7 @@ class Wire(asyncio.BufferedProtocol):
         if self.behind:
             self.behind.set()
             self.behind = None
+            self.wires.unread.forget(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _BUFFER
@@ -177,6 +192,15 @@ class Wire(asyncio.BufferedProtocol):
         self.speaker, self.share = speaker, share
         self.resume()
 
+    def count_for(self, client: str | None) -> bool:
+        """A proxy's connection counts for the client that it last carried. Returns false if that has too many."""
+        places = self.wires.places
+        places.give_back(self._counted_for)
+        if not (taken := places.take(client)):
+            places.take(None)
+        self._counted_for = client if taken else None
+        return taken
+
     def allow(self, seconds: float) -> None:
         self.deadline = monotonic() + seconds
 
@@ -195,10 +219,15 @@ class Wire(asyncio.BufferedProtocol):
     def write(self, data: bytes) -> None:
         if not self.is_closing():
             self._transport.write(data)
+            if self.behind:
+                self.wires.unread.add(self, self.reader, len(data))
+
+    def unwritten_bytes(self) -> int:
+        return self._transport.get_write_buffer_size()
 
     async def flushed(self) -> bool:
         """Waits until the system has taken all that was written. Returns false if the connection broke first."""
-        while self._transport.get_write_buffer_size():  # noqa: ASYNC110
+        while self.unwritten_bytes():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         await asyncio.sleep(0)  # A failed write is reported in the next round of the loop.
         return not self._broken

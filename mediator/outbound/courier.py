@@ -24,6 +24,7 @@ from bridge.log.last_attempts import FailedPost, failed_posts
 from bridge.log.record import Entry, Mail
 from bridge.mail.arrivals import Arrivals, last_sequences
 from bridge.store import Store
+from mediator.config.shared import POSTS_AT_ONCE
 from mediator.didcomm.v1.keys import Verkey
 from mediator.didcomm.v1.message import wrap_in_forwards
 from mediator.mailbox import Mailbox
@@ -40,7 +41,6 @@ from mediator.telemetry.instruments import Instruments
 
 log = logging.getLogger(__name__)
 
-MOST_POSTS_AT_ONCE = 3072
 # The store reads only a few bodies at a time. Posts take few of those turns, so that pickups do not wait.
 _READS_AT_ONCE = 4
 _PAGE = 1000
@@ -91,7 +91,7 @@ class Courier:
         self._duty = duty
         self._records = failed_posts(store.link)
         self._agenda = Agenda()
-        self._at_once = min(MOST_POSTS_AT_ONCE, spare_connections())
+        self._at_once = min(POSTS_AT_ONCE, spare_connections())
         self._places = Places(self._at_once)
         self._reading = anyio.Semaphore(_READS_AT_ONCE)
         self._warnings = OnceAMinute()

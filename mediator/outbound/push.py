@@ -24,6 +24,7 @@ from bridge.mail.arrivals import Arrivals, last_sequences
 from bridge.mail.presence import Presence
 from bridge.names import SHARDS, shard_of
 from bridge.store import Store
+from mediator.config.shared import PUSHES_AT_ONCE
 from mediator.net.backoff import Backoff
 from mediator.outbound.agenda import Agenda
 from mediator.outbound.carrying_on import Progress
@@ -37,7 +38,6 @@ log = logging.getLogger(__name__)
 # FCM asks for a second at least, and twice as long each time.
 _PUSHING = "pushing to phones"
 BACKOFF = Backoff(1.25, 600)
-PUSHES_AT_ONCE = 128
 _GIVE_UP_SECONDS = 86_400
 _READS_AT_ONCE = 4
 _PRESENCE_SECONDS = 0.2

@@ -12,6 +12,7 @@ import anyio
 from yarl import URL
 
 from bridge.concurrency import OnceAMinute
+from mediator.config.shared import REPLY_BYTES, REPLY_BYTES_PER_HOST
 from mediator.net.backoff import Backoff
 from mediator.net.http import Answer, Cause, NoAnswer
 from mediator.outbound.agents import Agents, outcome_of, spare_connections
@@ -22,9 +23,6 @@ log = logging.getLogger(__name__)
 TRIES = 4
 # Replies under way take room by their size. Small ones count as larger, so that only so many fit.
 _MOST_AT_ONCE = 2048
-_ROOM_BYTES = 64 * 2**20
-# No client and no host may take more of the room than this.
-_ALLOTMENT_BYTES = _ROOM_BYTES // 8
 _BACKOFF = Backoff(0.5, 5, factor=3)
 _PATIENCE_SECONDS = 10
 _STOP_SECONDS = 1.0
@@ -45,11 +43,12 @@ class Replies:
         Returns at once, with an event that is set when the first try is over or the reply has been dropped.
         """
         tried = asyncio.Event()
-        size = max(len(envelope), _ROOM_BYTES // min(_MOST_AT_ONCE, spare_connections()))
-        allotments = {"all": _ROOM_BYTES, f"host {URL(endpoint).origin()}": _ALLOTMENT_BYTES}
+        size = max(len(envelope), REPLY_BYTES.whole // min(_MOST_AT_ONCE, spare_connections()))
+        allotments = {"all": REPLY_BYTES.whole, f"host {URL(endpoint).origin()}": REPLY_BYTES_PER_HOST}
         if client:
-            allotments[f"client {client}"] = _ALLOTMENT_BYTES
+            allotments[f"client {client}"] = REPLY_BYTES.part
         if any(self._taken[taker] >= most for taker, most in allotments.items()):
+            self._count("dropped")
             self._drop("too many are under way")
             tried.set()
             return tried
@@ -82,6 +81,7 @@ class Replies:
                 to = await self._agents.locate(endpoint)
                 for wait in self._pacing.waits(to.addresses, to.port, "working", _PATIENCE_SECONDS):
                     if wait > _PATIENCE_SECONDS:
+                        self._count("dropped")
                         return self._drop("its address is past OUTBOUND_RATE_LIMIT")
                     await anyio.sleep(wait)
                 result = await self._agents.post(to, envelope, content_type)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from bridge import timing
 from bridge.errors import Fault, StoreError, StoreFull
+from mediator.config import shared
 from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.protocols import problems, rates
 from mediator.protocols.deadline import Deadline
@@ -43,10 +44,10 @@ class Dispatcher:
         self._versions = versions
         self._faults = services.faults
         self._note_keys_used = note_keys_used
-        self._most = services.settings.max_requests
-        self._per_client = max(1, self._most // 2) if self.shares.limited else self._most
+        self._requests = shared.requests(services.settings)
         self._deadline = Deadline(timing.DEADLINE_SECONDS)
-        self._frames = asyncio.Semaphore(max(1, self._most // 4))
+        self._frame_slots = shared.frames(services.settings)
+        self._frames = asyncio.Semaphore(self._frame_slots.whole)
         # A report that answers no message in particular is used again, since signing it is most of its cost.
         self._reports: TTLCache[tuple[object, ...], Response] = TTLCache(1000, 1)
 
@@ -55,21 +56,24 @@ class Dispatcher:
             return self.too_large(peer.conduct)
         if peer.conduct.has_failed and (wait := self.services.rates.wait(rates.FAILURES, peer.client)):
             return self.refuse(problems.too_many_failures(wait), peer.conduct)
+        share, began = peer.share, time.time_ns()
         if peer.socket and len(envelope) <= _QUEUED_FRAME_BYTES:
-            return await peer.share.run(self._answer_frame, envelope, peer)
-        if self.in_flight >= self._most or peer.share.requests >= self._per_client:
+            return await share.run(self._answer_frame, envelope, peer, began)
+        if self.in_flight >= self._requests.whole or (
+            share.limited and share.requests >= self._requests.part
+        ):
             return self.refuse(problems.busy(), peer.conduct)
         self.in_flight += 1
-        peer.share.requests += 1
+        share.requests += 1
         try:
             if len(envelope) > SMALL_BYTES:
-                return await self._answer_large(envelope, peer)
-            return await peer.share.run(self._answer, envelope, peer)
+                return await self._answer_large(envelope, peer, began)
+            return await peer.share.run(self._answer, envelope, peer, began)
         finally:
             self.in_flight -= 1
-            peer.share.requests -= 1
+            share.requests -= 1
 
-    async def _answer_large(self, envelope: bytes, peer: Peer) -> Response:
+    async def _answer_large(self, envelope: bytes, peer: Peer, began: int) -> Response:
         """An envelope takes four times its size while it is opened and stored. So a client's large ones take turns."""
         turns = peer.share.large_envelopes
         try:
@@ -78,17 +82,22 @@ class Dispatcher:
         except TimeoutError:
             return self.refuse(problems.busy(), peer.conduct)
         try:
-            return await peer.share.run(self._answer, envelope, peer)
+            return await peer.share.run(self._answer, envelope, peer, began)
         finally:
             turns.release()
 
-    async def _answer_frame(self, envelope: bytes, peer: Peer) -> Response:
-        """After a restart every wallet goes live at once, and few would ask again. So small frames queue."""
-        async with self._frames:
-            return await self._answer(envelope, peer)
+    async def _answer_frame(self, envelope: bytes, peer: Peer, began: int) -> Response:
+        """After a restart every wallet goes live at once, and few would ask again. So small frames queue.
 
-    async def _answer(self, envelope: bytes, peer: Peer) -> Response:
-        services, request, began = self.services, None, time.time_ns()
+        A frame may wait for seconds in its slot. So a client's frames first queue for its own part of the slots.
+        """
+        share, slots = peer.share, self._frame_slots
+        share.frames = share.frames or asyncio.Semaphore(slots.part if share.limited else slots.whole)
+        async with share.frames, self._frames:
+            return await self._answer(envelope, peer, began)
+
+    async def _answer(self, envelope: bytes, peer: Peer, began: int) -> Response:
+        services, request = self.services, None
         for version in self._versions:
             if version.recognises(envelope):
                 break
@@ -107,6 +116,10 @@ class Dispatcher:
             else:
                 self._count(problem)
                 response = await request.refusal(problem)
+        finally:
+            # The edge writes the answer before anything else runs, and counts what of it stays unread.
+            if request and request.claim:
+                request.claim.release()
         if request and (headers := self._headers(request)):
             response = replace(response, headers=headers)
         services.instruments.answered(request.known_type if request else None, response.status, began)

@@ -48,6 +48,7 @@ def _charge(request: Request, account: AccountView | None, messages: int) -> Non
     limits, client = request.services.rates, request.peer.client
     limits.charge(rates.REQUESTS, client, messages)
     limits.charge(rates.FORWARD_BYTES, client, request.size)
-    if account:
+    # Not by `client`, which is None for the NATS transport as it is for an exempt address.
+    if account and request.peer.share.limited:
         # By client too, so that one sender cannot use up what the recipient's other senders may send.
         limits.charge(rates.PER_RECIPIENT, f"{client} {account.mailbox.id}", messages)

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+import anyio
 from msgspec import Struct
 
 from bridge.link.faults import Faults
+from bridge.log.record import Mail
 from bridge.mail.reader import DELIVERY_BYTES
 from bridge.records import StoreKeys
 from mediator.config.settings import Settings
@@ -17,6 +19,7 @@ from mediator.keys.identities import Identities
 from mediator.outbound.service import Outbound
 from mediator.protocols import problems
 from mediator.protocols.accounts import Accounts, AccountView
+from mediator.protocols.outgoing import Claim, Outgoing
 from mediator.protocols.problems import Problem
 from mediator.protocols.rates import Rates
 from mediator.protocols.shares import Share
@@ -24,6 +27,8 @@ from mediator.telemetry.instruments import Instruments
 
 # The headers of a delivery and of its envelope, with DIDs of the greatest length.
 _DELIVERY_FRAME_BYTES = 96 * 1024
+# How long a pickup waits for room. It ends well within the deadline of a request.
+_ROOM_SECONDS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,7 @@ class Services:
     instruments: Instruments
     outbound: Outbound
     faults: Faults
+    outgoing: Outgoing = field(default_factory=Outgoing)
 
 
 # Writes a frame. Returns false if the socket has gone.
@@ -77,7 +83,7 @@ class Conduct:
 
 # `Peer` and `Response` are made for every request. As structs they take a tenth of a frozen dataclass's time.
 class Peer(Struct, frozen=True):
-    # The network address that limits count by. None for a client inside the NATS system.
+    # The network address that limits count by. None for an exempt one, and for a client inside the NATS system.
     client: str | None
     share: Share
     conduct: Conduct
@@ -124,6 +130,8 @@ class Request(ABC):
         self.key_generation: int | None = None
         # One for each message of a forward. By it, support finds the message that a sender asks about.
         self.receipts: list[str] = []
+        # Room for the mail in its reply, until that is packed.
+        self.claim: Claim | None = None
 
     @property
     @abstractmethod
@@ -156,6 +164,34 @@ class Request(ABC):
             raise problems.blocked()
         await self.signed_in(account)
         return account
+
+    def new_claim(self) -> Claim:
+        return Claim(self.services.outgoing, self.peer.share)
+
+    async def fetch(
+        self, account: AccountView, limit: int, name: str | None = None, after: str | None = None
+    ) -> list[Mail]:
+        """The mail for this request's reply, once there is room for it."""
+        outgoing, share, wanted = self.services.outgoing, self.peer.share, self.peer.room_for_mail
+        # A batch always has one message, which is smaller than the envelope that it came in.
+        largest = self.services.settings.envelope_max_bytes
+        if outgoing.batch_bytes(share, largest) < largest:
+            largest = await account.mailbox.largest()
+        claim = self.claim = self.claim or self.new_claim()
+
+        def needed() -> int:
+            return max(largest, outgoing.batch_bytes(share, wanted))
+
+        if not claim.take_now(needed()):
+            with anyio.move_on_after(_ROOM_SECONDS) as waiting:
+                await claim.take(needed)
+            if waiting.cancelled_caught:
+                raise problems.busy()
+        batch = await account.mailbox.fetch(
+            limit, name, outgoing.batch_bytes(share, min(wanted, claim.size)), after
+        )
+        claim.resize(sum(mail.entry.size for mail in batch))
+        return batch
 
     async def signed_in(self, account: AccountView) -> None:
         outbound, mailbox = self.services.outbound, account.mailbox.id

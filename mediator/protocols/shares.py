@@ -12,12 +12,13 @@ from functools import lru_cache
 from time import perf_counter
 from typing import Any, TypeVar, TypeVarTuple
 
+from mediator.config.shared import LARGE_ENVELOPES_AT_ONCE, PAUSE_SECONDS
+
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 # Envelopes up to this size are left out of the limits on memory, so that uploads cannot keep wallets from collecting.
 SMALL_BYTES = 64 * 1024
-_LARGE_AT_ONCE = 4
 # How long a client that has been idle may work before it has to pause.
 _BURST_SECONDS = 0.01
 # The dear part of a request may come late, such as packing a large delivery. So a client with this many
@@ -31,23 +32,31 @@ class Share:
     """What one client is using of this process."""
 
     __slots__ = (
-        "_limited",
         "_ready_at",
         "_running",
         "_timer",
         "_waiting",
+        "claimed_bytes",
+        "frames",
         "held_bytes",
         "large_envelopes",
+        "limited",
         "requests",
+        "unread_bytes",
     )
 
     def __init__(self, *, limited: bool) -> None:
         # Its requests that wait or run, and the bytes of its large envelopes that are in memory.
         self.requests = 0
         self.held_bytes = 0
+        # Its part of the memory going out: see `outgoing.py`.
+        self.claimed_bytes = 0
+        self.unread_bytes = 0
+        # Its slots for frames, from its first frame on.
+        self.frames: asyncio.Semaphore | None = None
         # Held by each of its large envelopes while that is opened and stored.
-        self.large_envelopes = asyncio.Semaphore(_LARGE_AT_ONCE)
-        self._limited = limited
+        self.large_envelopes = asyncio.Semaphore(LARGE_ENVELOPES_AT_ONCE)
+        self.limited = limited
         self._running = 0
         self._ready_at = 0.0
         self._waiting: deque[Callable[[], object]] = deque()
@@ -55,12 +64,13 @@ class Share:
 
     def spend(self, began: float) -> None:
         """Charges the time since `began`, a reading of `perf_counter`."""
-        if self._limited:
-            self._ready_at = max(self._ready_at, began - _BURST_SECONDS) + 2 * (perf_counter() - began)
+        if self.limited:
+            taken = (1 + PAUSE_SECONDS) * (perf_counter() - began)
+            self._ready_at = max(self._ready_at, began - _BURST_SECONDS) + taken
 
     def timed(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """Charges the time that `work` runs, and not the time that it waits."""
-        return _timed(self, work) if self._limited else work
+        return _timed(self, work) if self.limited else work
 
     @property
     def must_wait(self) -> bool:
@@ -78,7 +88,7 @@ class Share:
             await mine
 
     async def run(self, request: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
-        if self._limited:
+        if self.limited:
             await self.turn()
         self._running += 1
         try:
@@ -92,7 +102,7 @@ class Share:
 
     @property
     def _crowded(self) -> bool:
-        return self._limited and self._running >= _AT_ONCE
+        return self.limited and self._running >= _AT_ONCE
 
     def _next(self) -> None:
         """Lets one piece of work go ahead in each round of the event loop, so that the others' comes between."""

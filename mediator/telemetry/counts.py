@@ -26,7 +26,7 @@ REFUSALS = (
     "unknown_recipient",
     "unsupported",
 )
-POST_OUTCOMES = ("delivered", "failed", "forbidden", "refused", "unreachable")
+POST_OUTCOMES = ("delivered", "dropped", "failed", "forbidden", "refused", "unreachable")
 PUSH_OUTCOMES = ("rejected", "retried", "sent", "token_dead", "unauthorized")
 
 

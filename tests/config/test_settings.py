@@ -40,6 +40,7 @@ def settings_from(tmp_path, monkeypatch):
         ("LOG_LEVEL=DEBUG", "debug"),
         ("ACCEPT_TAGLESS_AUTHCRYPT=No", False),
         ("TRUSTED_PROXIES=10.0.0.1, 172.16.0.9/12", ("10.0.0.1/32", "172.16.0.0/12")),
+        ("RATE_LIMIT_EXEMPT=10.0.0.9/8, 2001:db8::1", ("10.0.0.0/8", "2001:db8::1/128")),
         ("WEBHOOK_EVENTS=waiting, mediator.delivery.failed.v1", ("delivery.waiting", "delivery.failed")),
     ],
 )
@@ -66,6 +67,7 @@ def test_settings_as_people_type_them(settings_from, line, value):
         "PUBLIC_URL=https://mediator.example/?a=b",
         "NATS_URL=http://user:hunter2@host",
         "NATS_PREFIX=a.b",
+        "RATE_LIMIT_EXEMPT=issuer.example",
         "NATS_CREDS_FILE=missing.creds",
         "REGISTRATION=allowlist",
         "REGISTRATION_ALLOWLIST=did:example:a",

@@ -12,7 +12,8 @@ from unittest.mock import AsyncMock, Mock
 from websockets.frames import Frame, Opcode
 
 from bridge import timing
-from mediator.edge.clients import BUDGET_BYTES, Budget
+from mediator.config.shared import BYTES_IN
+from mediator.edge.clients import Budget
 from mediator.protocols import dispatch
 from mediator.protocols.request import Conduct, Peer, Response
 from mediator.protocols.shares import SMALL_BYTES, Share
@@ -108,12 +109,12 @@ async def test_work_is_let_through_in_turns():
 
 
 def test_one_address_holds_at_most_half_of_the_memory_for_large_envelopes():
-    budget, hostile, other = Budget(limited=True), Share(limited=True), Share(limited=True)
-    assert budget.resize(hostile, 0, BUDGET_BYTES // 2)
+    budget, hostile, other = Budget(), Share(limited=True), Share(limited=True)
+    assert budget.resize(hostile, 0, BYTES_IN.whole // 2)
     assert budget.resize(hostile, 0, SMALL_BYTES)
     assert not budget.resize(hostile, 0, SMALL_BYTES + 1)
     budget.resize(hostile, SMALL_BYTES + 1, 0)
-    assert budget.resize(other, 0, BUDGET_BYTES // 2)
+    assert budget.resize(other, 0, BYTES_IN.whole // 2)
 
 
 class Held:

@@ -56,13 +56,14 @@ async def _hand_over(request: V1Request, account: AccountView, limit: int) -> li
             await under_way.until_over(taker)
         elif under_way.awaits(taker):
             return []  # Waiting would stall a wallet that answers the ping only after this reply.
-        batch = await mailbox.fetch(limit, None, request.peer.room_for_mail)
+        batch = await request.fetch(account, limit)
         sequences = [mail.entry.seq for mail in batch]
         if stands_for_ack or account.record.confirms:
             await under_way.change(taker, begun=sequences)
 
+    ids = [mail.entry.id for mail in batch]
+
     async def delete() -> None:
-        ids = [mail.entry.id for mail in batch]
         if await mailbox.acknowledge_for_want_of_proof(ids, "socket" if request.peer.socket else "response"):
             await under_way.change(taker, ended=sequences)
 
@@ -99,7 +100,7 @@ async def confirm(
         return None
     async with _locks[taker]:
         if request.has_return_route and not under_way.awaits(taker, besides=confirmed.sequences):
-            batch = await account.mailbox.fetch(confirmed.batch_size, None, request.peer.room_for_mail)
+            batch = await request.fetch(account, confirmed.batch_size)
         # In one notice, so that no other node sees a gap between the two batches.
         await under_way.change(taker, begun=[mail.entry.seq for mail in batch], ended=confirmed.sequences)
     return _batch(request, account, batch, confirmed.batch_size) if batch else None

@@ -108,7 +108,7 @@ class _Delivery:
 
         async with confirming(self._socket, self._once_read, ask) as written:
             async with self._account.mailbox.live(
-                self._request.peer.share.turn, backlog=True, repeat=True
+                self._request.new_claim(), backlog=True, repeat=True
             ) as live:
                 await self._deliver_all(live, send, written)
             if self.outranked:

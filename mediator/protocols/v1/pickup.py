@@ -86,7 +86,7 @@ async def delivery_request(request: V1Request) -> Outgoing:
         return await _full_status(request, account, asked)
     batch = []
     if not await _socket_takes_mailbox(request, account):
-        batch = await account.mailbox.fetch(asked.limit, asked.name, request.peer.room_for_mail)
+        batch = await request.fetch(account, asked.limit, asked.name)
     for mail in batch:
         _read_live.pop(mail.entry.id, None)
     if not batch:
@@ -146,7 +146,7 @@ async def _live_delivery(
                 del mail  # Or an idle socket would keep its last message in memory.
 
     try:
-        async with account.mailbox.live(request.peer.share.turn, backlog=False, repeat=True) as live:
+        async with account.mailbox.live(request.new_claim(), backlog=False, repeat=True) as live:
             yield deliver_all
     finally:
         ended.set()

@@ -101,7 +101,7 @@ async def delivery_request(protocol: str, request: V2Request) -> Message:
             f"The body lacks the field `{'limit' if protocol == V3 else 'message_count_limit'}`."
         )
     mailbox, name = account.mailbox, await asked.name(request)
-    batch = await mailbox.fetch(limit, name, request.peer.room_for_mail, after=asked.after) if limit else []
+    batch = await request.fetch(account, limit, name, asked.after) if limit else []
     if batch or protocol == V4:
         return request.reply(f"{protocol}/delivery", asked.echo, attachments=_attachments(batch))
     if limit and asked.after is None:
@@ -147,7 +147,7 @@ async def _live_delivery(
             return mail.payload
         return request.pack(new_message(f"{protocol}/delivery", attachments=_attachments([mail])))
 
-    async with account.mailbox.live(request.peer.share.turn, backlog=backlog, repeat=not bare) as live:
+    async with account.mailbox.live(request.new_claim(), backlog=backlog, repeat=not bare) as live:
 
         async def deliver_all(send: SendFrame) -> None:
             async for mail in live:
