@@ -4,9 +4,18 @@ import json
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 from bridge.setup.embedded.server import find_server, stop_with_parent
 from support.waiting import eventually, free_port
+
+# Linux ends a server with the thread that started it. A worker thread ends once it is idle, and this one never does.
+_starter = ThreadPoolExecutor(1)
+
+
+def launch(binary, config_file):
+    arguments = [binary, "--config", str(config_file)]
+    return _starter.submit(subprocess.Popen, arguments, preexec_fn=stop_with_parent).result()
 
 
 class NatsServer:
@@ -25,7 +34,7 @@ class NatsServer:
     def start(self):
         path = self.folder / "server.conf"
         path.write_text(json.dumps(self.config, indent=2))
-        self.process = subprocess.Popen([self.binary, "--config", str(path)], preexec_fn=stop_with_parent)
+        self.process = launch(self.binary, path)
         eventually(self._listening)
         return self
 

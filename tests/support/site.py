@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -15,10 +14,9 @@ from bridge.errors import SetupError
 from bridge.link.starting import connected, patiently
 from bridge.link.streams import Stream, call
 from bridge.log.events import decode_batch
-from bridge.setup.embedded.server import stop_with_parent
 from mediator.config.settings import load_settings
 from mediator.runtime.store_setup import embedded_server, keys_for, open_store
-from support.nats_server import NatsServer
+from support.nats_server import NatsServer, launch
 from support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -31,8 +29,7 @@ class Server(NatsServer):
         text = json.dumps(self.config, indent=2)
         text = re.sub(r'"verbatim": (".*")', lambda found: json.loads(found[1]), text)
         (self.folder / "server.conf").write_text(text)
-        arguments = [self.binary, "--config", str(self.folder / "server.conf")]
-        self.process = subprocess.Popen(arguments, preexec_fn=stop_with_parent)
+        self.process = launch(self.binary, self.folder / "server.conf")
         eventually(self._listening, every=0.01)
         return self
 
