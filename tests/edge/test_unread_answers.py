@@ -1,5 +1,8 @@
 """Answers that a client does not read take only so much memory, and cost no mail."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
 import psutil
 import pytest
 
@@ -49,6 +52,13 @@ def test_deliveries_that_are_not_read(node, transport):
     assert sorted(hog.drain()) == [0, 1, 2]
 
 
+def test_a_crowd_at_one_address_that_reads_is_refused_nothing(node):
+    """Together they ask for more than the address's part."""
+    wallets = [wallet_with_mail(node, 1, 690_000) for _ in range(120)]
+    with ThreadPoolExecutor(len(wallets)) as pool:
+        assert list(pool.map(Agent.drain, wallets)) == [[0]] * len(wallets)
+
+
 def test_live_deliveries_that_are_not_read(node):
     hog = Agent.enrolled(node, **at(HOG))
     with Crowd(node) as crowd:
@@ -96,3 +106,15 @@ def test_mail_stays_when_its_delivery_is_cut_off(node):
             received += len(chunk)
     assert 0 < received < 2 * 690_000
     assert wallet.count() == 2
+
+
+def test_whole_frames_that_wait_behind_an_unread_answer(node):
+    hog, growth = wallet_with_mail(node, 1, 400_000), Growth(node)
+    request = hog.seal(PICKUP + "delivery-request", {"limit": 1, "after": ""})
+    with Crowd(node) as crowd:
+        for _ in range(260):
+            crowd.socket(frame(request)).recv(1)
+            with suppress(ConnectionError):
+                crowd.connections[-1].sendall(frame(bytes(MIB)))
+        growth.until(lambda: True)
+    assert growth.most < 240 * MIB

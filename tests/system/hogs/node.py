@@ -44,7 +44,7 @@ def repeating(work, threads=4):
 
 
 def waiting_pickups(node, count):
-    """Requests that each wait for seconds, behind a batch that is never confirmed."""
+    """A first request, and `count` that each wait for seconds because its batch is never confirmed."""
     hog = wallet_with_mail(node, 1, 0, V1Agent)
     first, *rest = (hog.seal(PICKUP_1 + "batch-pickup", {"batch_size": 1}) for _ in range(count + 1))
     return first, rest
@@ -188,7 +188,8 @@ def _phone(node, address, token):
 def pushes(start):
     with tempfile.TemporaryDirectory() as folder, closing(Fcm(Path(folder))) as google:
         node = start(**google.settings)
-        hogs = [_phone(node, HOG, f"hog-{number}") for number in range(150)]
+        with ThreadPoolExecutor(30) as pool:
+            hogs = list(pool.map(lambda number: _phone(node, HOG, f"hog-{number}"), range(150)))
         for hog in hogs:
             hog.receive_mail("wakes")
         yield node
