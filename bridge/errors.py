@@ -4,6 +4,10 @@
 class StoreError(Exception):
     """The base of every error that the bridge raises."""
 
+    def __str__(self) -> str:
+        """One that was raised without a message is described by its kind."""
+        return super().__str__() or (self.__doc__ or "").rstrip(".")
+
 
 class Unavailable(StoreError):
     """NATS gave no usable answer, which passes by itself. A write may or may not have happened."""

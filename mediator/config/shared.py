@@ -105,7 +105,7 @@ def shared_things(settings: Settings) -> dict[str, Row]:
         "log": Row(
             "Log", "`EVENTS_MAX_BYTES`",
             f"Its rates; {journal.REPEATS_PER_SECOND:,} redeliveries a second, shared",
-            "Oldest dropped", "store.fill"),
+            "Oldest dropped", "events"),
         "replies": Row(
             "Posted replies", size(REPLY_BYTES.whole), size(REPLY_BYTES.part), "Dropped",
             "endpoint.posts", "dropped"),

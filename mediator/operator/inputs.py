@@ -106,7 +106,5 @@ def refusal(error: Exception) -> HTTPException:
     """`error` is an HTTPException or a StoreError."""
     if isinstance(error, HTTPException):
         return error
-    # An error without a message is described by its kind.
-    cause = str(error) or (type(error).__doc__ or type(error).__name__).rstrip(".")
-    detail = cause if isinstance(error, NoBooks) else f"The store cannot be used just now: {cause}."
+    detail = str(error) if isinstance(error, NoBooks) else f"The store cannot be used just now: {error}."
     return HTTPException(503, detail, {"Retry-After": "2"})

@@ -35,8 +35,8 @@ from mediator.telemetry.instruments import Instruments
 
 log = logging.getLogger(__name__)
 
-# FCM asks for a second at least, and twice as long each time.
 _PUSHING = "pushing to phones"
+# FCM asks for a second at least, and twice as long each time.
 BACKOFF = Backoff(1.25, 600)
 _GIVE_UP_SECONDS = 86_400
 _READS_AT_ONCE = 4

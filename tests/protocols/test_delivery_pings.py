@@ -268,6 +268,8 @@ def test_each_step_may_fall_on_another_node_and_a_restart_forgets_nothing(nats_s
 
     here.receive_mail("b")
     mail, [ping] = pick_up(here)
+    # A trip to NATS by each node lets the first one's notice reach the second.
+    assert (stored(here), stored(there)) == (1, 1)
     assert (mail, pick_up(there)) == (["b"], ([], []))
     silent.post(recorded := silent.seal(PICKUP_1 + "batch-pickup", {"batch_size": 10}))
     silent.receive_mail("kept")
