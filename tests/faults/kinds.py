@@ -129,7 +129,14 @@ def step_server_clock(system, traffic, random):
     time.sleep(max(0, checked - time.monotonic()))
     before = doubts()
     system.stepped.clock.step(15 * 86_400)
-    eventually(lambda: doubts() > before, PATIENCE_SECONDS)
+
+    def is_noticed():
+        if doubts() == before:
+            # A server that has just woken from a pause may have claimed to lead when it no longer did.
+            replicas.make_leader(system.stepped, "mediator_JOURNAL")
+        return doubts() > before
+
+    eventually(is_noticed, PATIENCE_SECONDS, 0.5)
     yield
     system.stepped.clock.step(0)
 
