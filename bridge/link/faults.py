@@ -40,16 +40,21 @@ class Faults:
 
     def failed(self, doing: str, cause: str, patience: float | None = None) -> None:
         """Becomes a trouble once the work has done nothing but fail for `patience` seconds."""
+        failing_for, since_last = self._note_failure(doing)
+        if failing_for >= (patience or timing.FAILING_SECONDS):
+            detail = f"{_as_opening(doing)} keeps failing: {cause}."
+            # Work that is seldom tried stays a trouble until its next try is overdue.
+            lasts = timing.TROUBLE_SECONDS + since_last
+            self.troubles.note(Trouble("job_failing", doing, detail, _WHERE_TO_LOOK), lasts)
+
+    def _note_failure(self, doing: str) -> tuple[float, float]:
+        """Returns the seconds since the work first failed, and since it last did."""
         now = time.monotonic()
         first, last = self._failing.get(doing, (now, now))
         if now - last > timing.FAILURES_APART_SECONDS:
             first = last = now
         self._failing[doing] = (first, now)
-        if now - first >= (patience or timing.FAILING_SECONDS):
-            detail = f"{_as_opening(doing)} keeps failing: {cause}."
-            # Work that is seldom tried stays a trouble until its next try is overdue.
-            lasts = timing.TROUBLE_SECONDS + now - last
-            self.troubles.note(Trouble("job_failing", doing, detail, _WHERE_TO_LOOK), lasts)
+        return now - first, now - last
 
     def succeeded(self, doing: str) -> None:
         if self._failing.pop(doing, None):
@@ -76,7 +81,10 @@ class Faults:
             yield
         except StoreError as error:
             self._log(doing, error, logging.DEBUG)
-            if self._is_connected():
+            # An outage counts only if it keeps coming back for longer than an election takes.
+            if isinstance(error, Fault) or (
+                self._is_connected() and self._note_failure(doing)[0] >= timing.JETSTREAM_SILENCE_SECONDS
+            ):
                 self.fell_back(doing, str(error))
 
     @contextmanager
