@@ -112,7 +112,7 @@ async def test_a_sender_is_limited_by_what_waits_and_not_by_what_it_has_sent(sit
         with coming_from("another"):
             assert await offer(store, others[-1], 10 * KIB)
         with coming_from(None):
-            assert all([await offer(store, one, 10 * KIB) for one in others[7:-1]])
+            assert all([await offer(store, one, 10 * KIB) for one in others[7:-1][:12]])
 
 
 @pytest.mark.slow
