@@ -1,6 +1,7 @@
 """The test vectors of the DIDComm Messaging specification."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -12,16 +13,16 @@ from mediator.didcomm.keys import PrivateKey
 from mediator.didcomm.resolver import Resolver
 from mediator.didcomm.v2.envelope import unpack
 
-FILE = Path(__file__).parents[3] / "shared" / "vectors" / "didcomm-v2.json"
+FILE = os.environ.get("SPEC_VECTORS", "")
 ALICE, BOB = "did:example:alice", "did:example:bob"
 PROOFS = [(None, None)] * 3 + [(ALICE, None), (ALICE, ALICE), (ALICE, ALICE)]
 
-pytestmark = pytest.mark.skipif(not FILE.exists(), reason="the specification's vectors are not at hand")
+pytestmark = pytest.mark.skipif(not FILE, reason="SPEC_VECTORS names no file of the specification's vectors")
 
 
 @pytest.fixture(scope="module")
 def vectors():
-    return json.loads(FILE.read_text())
+    return json.loads(Path(FILE).read_text())
 
 
 async def open_vector(vectors, envelope, kid=""):
