@@ -47,6 +47,8 @@ def test_mail_arrives_once_and_in_order_across_a_restart(credo, mediator, invita
     send(*BACKLOG)
     wallet.start()
     eventually(wallet.received, BACKLOG)
+    # Credo fetches whatever the answer to that ack counts, even mail that it is just getting live.
+    until(lambda: stored_mail(mediator.nats_url) <= others_mail)
     send("last")
     eventually(wallet.received, [*BACKLOG, "last"])
     assert wallet.grants() == 1
