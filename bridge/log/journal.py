@@ -16,6 +16,7 @@ import msgspec
 from cachetools import LRUCache
 
 from bridge import records
+from bridge.buckets import Buckets
 from bridge.errors import StoreError, Unavailable, Unreadable
 from bridge.link.connection import Link
 from bridge.link.streams import Stream
@@ -91,9 +92,9 @@ class Journal:
         self._awaited: deque[tuple[Note, asyncio.Future[None]]] = deque()
         self._tallies: dict[tuple[Refusal, str | None], _Tally] = {}
         self._urgent = asyncio.Event()
-        # The highest sequence noted as delivered in each mailbox, and when the allowance for repeats is whole again.
+        # The highest sequence noted as delivered in each mailbox.
         self._delivered_through: LRUCache[str, int] = LRUCache(_REMEMBERED_MAILBOXES)
-        self._repeats_paid_at = 0.0
+        self._allowances = Buckets()
 
     def _note(self, what: str, mailbox: str | None, **fields: Any) -> Note:
         return Note(what, self._link.clock.now(), mailbox, id=secrets.token_hex(8), **fields)
@@ -121,10 +122,9 @@ class Journal:
         self._notes.append(self._note("pushed" if live else "delivered", mailbox, messages=_about(entries)))
 
     def _may_repeat(self, count: int) -> bool:
-        now = time.monotonic()
-        paid_at = max(self._repeats_paid_at, now) + count / REPEATS_PER_SECOND
-        if allowed := paid_at - now <= _REPEATS_BURST_SECONDS:
-            self._repeats_paid_at = paid_at
+        owed = self._allowances.owed("repeats") + count / REPEATS_PER_SECOND
+        if allowed := owed <= _REPEATS_BURST_SECONDS:
+            self._allowances.owe("repeats", owed)
         return allowed
 
     def granted(self, mailbox: str) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from ipaddress import IPv6Address
 from typing import Literal
 
+from bridge.buckets import Buckets
 from mediator.net.addresses import plain_address
-from mediator.net.buckets import Buckets
 
 _BURST_SECONDS = 1.0
 

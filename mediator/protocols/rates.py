@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mediator.net.buckets import Buckets
+from bridge.buckets import Buckets
 from mediator.protocols import problems
 
 

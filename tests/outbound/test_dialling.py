@@ -133,7 +133,7 @@ def test_pauses_grow_to_a_ceiling_and_never_undercut_retry_after():
 
 @pytest.fixture
 def frozen_clock(monkeypatch):
-    monkeypatch.setattr("mediator.net.buckets.time", type("Clock", (), {"monotonic": lambda: 0.0}))
+    monkeypatch.setattr("bridge.buckets.time", type("Clock", (), {"monotonic": lambda: 0.0}))
 
 
 def test_no_choice_of_port_or_spelling_gets_more_than_an_address_is_allowed(frozen_clock):
