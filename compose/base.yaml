@@ -74,6 +74,8 @@ services:
   nats:
     <<: *confined
     image: nats:2.15.1-alpine
+    # With this slack on its timers, in nanoseconds, the server wakes less often while it syncs.
+    entrypoint: [sh, -c, 'echo 200000 > /proc/self/timerslack_ns; exec nats-server "$$@"', nats-server]
     user: "10001:10001"
     restart: unless-stopped
     volumes:

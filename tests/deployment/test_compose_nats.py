@@ -5,13 +5,15 @@ import os
 import runpy
 import shutil
 import subprocess
+import sys
 import urllib.request
 from pathlib import Path
 
 import nats.errors
 import pytest
+import yaml
 
-from bridge.setup.embedded.server import find_server, stop_with_parent
+from bridge.setup.embedded.server import TIMER_SLACK_NANOSECONDS, find_server, stop_with_parent
 from support.agent import Agent
 from support.jetstream import api
 from support.waiting import free_port
@@ -35,6 +37,22 @@ def test_nats_accepts_the_configuration(volumes, config):
     command = [find_server(), "-t", "--config", volumes / "mediator" / "nats" / config]
     checked = subprocess.run(command, env=os.environ | {"HOSTNAME": "nats-1"}, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="timer slack is Linux's")
+def test_the_server_gets_the_same_timer_slack_in_compose_as_when_embedded(tmp_path, start_mediator):
+    noted, wrapper = tmp_path / "slack", tmp_path / "nats-server"
+    wrapper.write_text(f'#!/bin/sh\ncat /proc/self/timerslack_ns > {noted}\nexec {find_server()} "$@"\n')
+    wrapper.chmod(0o700)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+
+    entrypoint = yaml.safe_load((SHIPPED.parent / "base.yaml").read_text())["services"]["nats"]["entrypoint"]
+    command = [*(word.replace("$$", "$") for word in entrypoint), "--version"]
+    assert "nats-server: v" in subprocess.check_output(command, env={"PATH": path}, text=True)
+    assert int(noted.read_text()) == TIMER_SLACK_NANOSECONDS
+
+    start_mediator(PATH=path)
+    assert int(noted.read_text()) == TIMER_SLACK_NANOSECONDS
 
 
 def test_credentials_are_private_kept_and_differ_between_installations(volumes, tmp_path_factory):

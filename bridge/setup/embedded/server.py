@@ -27,7 +27,10 @@ from bridge.setup.embedded.spare_room import SpareRoom
 
 log = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_TIMERSLACK = 1, 29
+# While the server syncs, a thread of Go's looks every 20 µs whether other work could run, which took a fifth of its
+# time. Linux may wake it this much later. With a millisecond, a slow disk would sync the shards one after the other.
+TIMER_SLACK_NANOSECONDS = 200_000
 _STOP_SECONDS = 30
 _WATCH_SECONDS = 1.0
 _RESTART_SECONDS = 2.0
@@ -69,6 +72,12 @@ def stop_with_parent() -> None:
     """For a child process, before it runs: Linux then ends it even if its parent is killed."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _prepare_server() -> None:
+    stop_with_parent()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(TIMER_SLACK_NANOSECONDS))
 
 
 def _runtime_limits() -> dict[str, str]:
@@ -170,7 +179,7 @@ class EmbeddedServer:
             stderr=server_log.writing_end,
             env=_runtime_limits() | dict(os.environ),
             start_new_session=True,
-            preexec_fn=stop_with_parent,
+            preexec_fn=_prepare_server,
         )
         while process.poll() is None:
             server_log.read()
