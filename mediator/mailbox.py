@@ -110,6 +110,10 @@ class Mailbox:
     async def count(self) -> int:
         return await self._store.mailboxes.count(self.id)
 
+    def is_still_empty(self) -> Awaitable[bool]:
+        """Cheaper than `count`, but true only if an earlier `fetch` has found it empty."""
+        return self._store.mailboxes.empties(self.id).include(self.id)
+
     async def largest(self) -> int:
         """The size of its largest message."""
         return max((entry.size for entry in await self._store.mailboxes.listing(self.id)), default=0)

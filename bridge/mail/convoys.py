@@ -5,6 +5,10 @@ few writes are under way, none waits.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # Further writes wait while so many are under way, but never longer than this.
 _UNDER_WAY = 4
@@ -17,28 +21,34 @@ class Convoys:
         # By shard, the one that has waited longest first.
         self._forming: dict[int, tuple[list[asyncio.Future[None]], asyncio.TimerHandle]] = {}
 
-    async def join(self, shard: int) -> None:
-        """Returns when the write may be sent. Call `leave` once it has ended."""
+    async def send(self, shard: int, write: Callable[[], Awaitable[T]]) -> T:
+        await self._join(shard)
+        try:
+            return await write()
+        finally:
+            self._leave()
+
+    async def _join(self, shard: int) -> None:
         if self._under_way < _UNDER_WAY:
             self._under_way += 1
             return
         loop = asyncio.get_running_loop()
         if shard not in self._forming:
-            self._forming[shard] = [], loop.call_later(_LONGEST_WAIT_SECONDS, self._send, shard)
+            self._forming[shard] = [], loop.call_later(_LONGEST_WAIT_SECONDS, self._release, shard)
         self._forming[shard][0].append(turn := loop.create_future())
         try:
             await turn
         except asyncio.CancelledError:
             if not turn.cancelled():
-                self.leave()
+                self._leave()
             raise
 
-    def leave(self) -> None:
+    def _leave(self) -> None:
         self._under_way -= 1
         while self._forming and self._under_way < _UNDER_WAY:
-            self._send(next(iter(self._forming)))
+            self._release(next(iter(self._forming)))
 
-    def _send(self, shard: int) -> None:
+    def _release(self, shard: int) -> None:
         turns, timer = self._forming.pop(shard)
         timer.cancel()
         for turn in turns:

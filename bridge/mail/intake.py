@@ -1,12 +1,13 @@
 """Taking mail in. A write is *checked* against the mailbox's count, unless `counting.py` says that it need not be."""
 
 import asyncio
-from weakref import WeakValueDictionary
+from functools import partial
 
 from msgspec import Struct
 
 from bridge.accounts.records import Recipient
 from bridge.accounts.registry import Registry
+from bridge.concurrency import Locks
 from bridge.errors import ClockBehind, Conflict, Unavailable
 from bridge.limits import Limits
 from bridge.link.streams import EXPECTED_HEADER, Stored
@@ -30,29 +31,6 @@ class Accepted(Struct, frozen=True):
 
     def __bool__(self) -> bool:
         return self.new
-
-
-class _Gate:
-    """Orders one mailbox's forwards in this process: unchecked writes overlap, and a checked one runs alone."""
-
-    def __init__(self) -> None:
-        self.turn = asyncio.Lock()
-        self._unchecked = 0
-        self._clear: asyncio.Event | None = None
-
-    async def until_clear(self) -> None:
-        if self._unchecked:
-            self._clear = asyncio.Event()
-            await self._clear.wait()
-
-    def __enter__(self) -> None:
-        """Surrounds an unchecked write."""
-        self._unchecked += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._unchecked -= 1
-        if self._clear and not self._unchecked:
-            self._clear.set()
 
 
 class _Record(Struct):
@@ -80,7 +58,10 @@ class Intake:
         self._disk = Disk(limits.store_folder)
         # One server syncs each message by itself, so there nothing is gained by waiting.
         self._convoys = Convoys() if mailboxes.replicated else None
-        self._gates: WeakValueDictionary[str, _Gate] = WeakValueDictionary()
+        # In this process, a mailbox's unchecked writes overlap. A checked one holds its lock, and waits for them.
+        self._checks = Locks()
+        self._writes: dict[str, int] = {}
+        self._writes_ended: dict[str, asyncio.Event] = {}
 
     async def accept(
         self, to: Recipient, payload: bytes, *, expires: float | None = None, trace: str | None = None
@@ -105,15 +86,13 @@ class Intake:
             only_small = not large and account.large_until <= now
             on_defaults = account.max_messages is None and account.max_bytes is None
             plain = only_small and on_defaults and not await self._quota.is_crowded_with(mailbox, size)
-            gate = self._gates.setdefault(mailbox, _Gate())
-            # If a checked write is running, wait for it: the count that it reads decides whether this one needs a
-            # check.
-            async with gate.turn:
-                if not (plain and self._counting.may_skip(mailbox)):
-                    await gate.until_clear()
-                    return await self._store_checked(to, record, only_small=only_small)
-            with gate:
-                return await self._store(mailbox, record.headers, record.body)
+            # The count that a running check reads decides whether this write needs one too.
+            follows_check = mailbox in self._checks
+            if follows_check or not (plain and self._counting.may_skip(mailbox)):
+                async with self._checks[mailbox]:
+                    if not (follows_check and plain and self._counting.may_skip(mailbox)):
+                        return await self._store_checked(to, record, only_small=only_small)
+            return await self._store(mailbox, record.headers, record.body)
         finally:
             self._disk.release(size)
 
@@ -130,6 +109,8 @@ class Intake:
 
     async def _store_checked(self, to: Recipient, record: _Record, *, only_small: bool) -> Accepted:
         stream, subject = self._mailboxes.stream(to.mailbox), self._mailboxes.subject(to.mailbox)
+        if to.mailbox in self._writes:
+            await self._writes_ended.setdefault(to.mailbox, asyncio.Event()).wait()
         for _ in range(2 * PROCESSES):
             state, headers = await stream.state(subject), record.headers
             count = state.subjects.get(subject, 0)
@@ -159,13 +140,19 @@ class Intake:
         self, mailbox: str, headers: dict[str, str], body: bytes, *, checked: bool = False
     ) -> Accepted:
         stream, subject = self._mailboxes.stream(mailbox), self._mailboxes.subject(mailbox)
-        if self._convoys:
-            await self._convoys.join(shard_of(mailbox))
+        self._writes[mailbox] = self._writes.get(mailbox, 0) + 1
         try:
-            seq, new = await stream.append_once(subject, body, headers)
-        finally:
             if self._convoys:
-                self._convoys.leave()
+                seq, new = await self._convoys.send(
+                    shard_of(mailbox), partial(stream.append_once, subject, body, headers)
+                )
+            else:
+                seq, new = await stream.append_once(subject, body, headers)
+        finally:
+            if others := self._writes.pop(mailbox) - 1:
+                self._writes[mailbox] = others
+            elif ended := self._writes_ended.pop(mailbox, None):
+                ended.set()
         self._wakeups.announce(mailbox, seq)
         if not new:
             return self._retry_of(await self._mailboxes.entry_at(mailbox, seq))

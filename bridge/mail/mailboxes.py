@@ -11,6 +11,7 @@ from bridge.link.consumers import Consumer
 from bridge.link.streams import State, Stored, Stream
 from bridge.link.tail import Tail
 from bridge.log.record import Entry, entry_of, sequence_of
+from bridge.mail.empties import Empties
 from bridge.names import SHARDS, shard_of
 from bridge.records import StoreKeys
 
@@ -30,6 +31,7 @@ class Mailboxes:
         self.replicated = replicated
         self.subject = link.names.mail_subject
         self.shards = [Stream(link, link.names.mail_stream(shard)) for shard in range(SHARDS)]
+        self._empties = [Empties(stream) for stream in self.shards]
         # NATS cuts off a client that has 64 MB waiting for it, so few bodies may be under way at once.
         self.reading_bodies = asyncio.Semaphore(16)
         # One listing of a mailbox at a time bounds the consumers, and the work, that one account can cause.
@@ -41,6 +43,9 @@ class Mailboxes:
 
     def stream(self, mailbox: str) -> Stream:
         return self.shards[shard_of(mailbox)]
+
+    def empties(self, mailbox: str) -> Empties:
+        return self._empties[shard_of(mailbox)]
 
     def tail(self, shard: int, position: int = 0, on_break: Callable[[], object] = lambda: None) -> Tail:
         """Of the headers of a shard's mail."""

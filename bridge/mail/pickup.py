@@ -42,6 +42,7 @@ class Pickup:
         if state is None or name_hash or not self.deliveries.of(mailbox).ordinary:
             state = await self._mailboxes.stream(mailbox).state(self._mailboxes.subject(mailbox))
         if not state.subjects:
+            self._mailboxes.empties(mailbox).found(mailbox, state)
             self.deliveries.forget(mailbox)
             return []
         limit = min(limit, DELIVERY_MESSAGES)

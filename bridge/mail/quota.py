@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 
 from cachetools import TTLCache
@@ -105,9 +105,9 @@ class Quota:
         """Messages that are not large cannot pass the default limit in bytes before they reach that in number."""
         return size > self._small_bytes
 
-    async def is_crowded_with(self, mailbox: str, size: int) -> bool:
+    def is_crowded_with(self, mailbox: str, size: int) -> Awaitable[bool]:
         """Whether the mailbox's shard would be so full with this message that allotments apply."""
-        return await self._room_of(mailbox).is_crowded_with(size + self._overhead)
+        return self._room_of(mailbox).is_crowded_with(size + self._overhead)
 
     def _room_of(self, mailbox: str) -> Room:
         return self._rooms[shard_of(mailbox)]

@@ -43,8 +43,7 @@ class Wakeups:
 
     def announce(self, mailbox: str, seq: int) -> None:
         self._doorbell.add("mail")
-        if self._listening.is_set():
-            self._hear(mailbox, seq)
+        self._hear(mailbox, seq)
         if self._others.may_be:
             self._news.add(f"{mailbox}:{seq}")
 
@@ -81,8 +80,10 @@ class Wakeups:
                 self._hear(mailbox, int(seq))
 
     def _hear(self, mailbox: str, seq: int) -> None:
-        self._heard[shard_of(mailbox)].add(seq)
-        self._wake(mailbox, seq)
+        self._mailboxes.empties(mailbox).stored(mailbox, seq)
+        if self._listening.is_set():
+            self._heard[shard_of(mailbox)].add(seq)
+            self._wake(mailbox, seq)
 
     def _on_outage(self) -> None:
         for listeners in self.listeners.values():

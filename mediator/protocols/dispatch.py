@@ -13,6 +13,7 @@ from bridge.errors import Fault, StoreError, StoreFull
 from mediator.config import shared
 from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.protocols import problems, rates
+from mediator.protocols.cohorts import Cohorts
 from mediator.protocols.deadline import Deadline
 from mediator.protocols.problems import Problem
 from mediator.protocols.request import Conduct, DidcommVersion, Forward, Peer, Request, Response, Services
@@ -46,6 +47,7 @@ class Dispatcher:
         self._note_keys_used = note_keys_used
         self._requests = shared.requests(services.settings)
         self._deadline = Deadline(timing.DEADLINE_SECONDS)
+        self._cohorts = Cohorts()
         self._frame_slots = shared.frames(services.settings)
         self._frames = asyncio.Semaphore(self._frame_slots.whole)
         # A report that answers no message in particular is used again, since signing it is most of its cost.
@@ -101,10 +103,16 @@ class Dispatcher:
         version = peer.conduct.version = self._version_of(envelope)
         try:
             with self._deadline:
+                if in_cohort := self.in_flight > 1:
+                    await self._cohorts.join()
                 request = await version.open(envelope, peer)
                 request.unwrap = self._unwrap
                 self._admit(request)
+                if in_cohort:
+                    await asyncio.sleep(0)
                 response = await request.answer()
+                if in_cohort:
+                    await asyncio.sleep(0)
             if peer.max_reply_bytes and len(response.body) > peer.max_reply_bytes:
                 raise problems.reply_too_large()
         except Exception as error:

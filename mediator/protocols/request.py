@@ -174,6 +174,9 @@ class Request(ABC):
         account = await self.services.accounts.owned_by(self.sender_name)
         if account is None:
             raise problems.not_enrolled()
+        return await self.admitted(account)
+
+    async def admitted(self, account: AccountView) -> AccountView:
         if account.record.blocked:
             raise problems.blocked()
         await self.signed_in(account)
@@ -186,6 +189,8 @@ class Request(ABC):
         self, account: AccountView, limit: int, name: str | None = None, after: str | None = None
     ) -> list[Mail]:
         """The mail for this request's reply, once there is room for it."""
+        if await account.mailbox.is_still_empty():
+            return []
         outgoing, share, wanted = self.services.outgoing, self.peer.share, self.peer.room_for_mail
         # A batch always has one message, which is smaller than the envelope that it came in.
         largest = self.services.settings.envelope_max_bytes
