@@ -19,7 +19,6 @@ from typing import IO, Any, Literal
 
 import aiohttp
 import anyio
-import base58
 import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -29,6 +28,7 @@ from bridge.durable import sync
 from mediator.client.errors import BadFile, Refused
 from mediator.client.link import PROTOCOLS
 from mediator.client.transport import REQUEST_TIMEOUT_SECONDS, no_answer
+from mediator.didcomm.encoding import to_base58
 from mediator.didcomm.v2.message import Attachment, AttachmentData, Message
 from mediator.net.backoff import retry_after
 from mediator.net.http import cause_of
@@ -189,7 +189,7 @@ def _decryptor(file: SharedFile) -> CipherContext:
 
 
 def _multihash(sha256: bytes) -> str:
-    return base58.b58encode(_SHA256_MULTIHASH + sha256).decode()
+    return to_base58(_SHA256_MULTIHASH + sha256)
 
 
 def _chunks(path: FilePath) -> Iterator[bytes]:

@@ -3,9 +3,7 @@
 import re
 from hashlib import sha256
 
-import base58
-
-from mediator.didcomm.encoding import from_base58
+from mediator.didcomm.encoding import from_base58, to_base58
 from mediator.didcomm.errors import BAD_DID, EnvelopeError
 from mediator.didcomm.limits import MAX_DID_LENGTH, MAX_FRAGMENT_LENGTH
 
@@ -51,7 +49,7 @@ def alias(name: str) -> str | None:
     if not name.startswith(PEER_2 + "."):
         return None
     digest = _SHA256_MULTIHASH + sha256(name.removeprefix(PEER_2).encode()).digest()
-    return f"{PEER_3}z{base58.b58encode(digest).decode()}"
+    return f"{PEER_3}z{to_base58(digest)}"
 
 
 def is_short_form(did: str) -> bool:

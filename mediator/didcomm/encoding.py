@@ -15,7 +15,9 @@ from mediator.didcomm.limits import MAX_ATTACHED_JSON_DEPTH, MAX_JSON_DEPTH
 
 T = TypeVar("T")
 
-_BASE58_DIGITS = bytes(base58.BITCOIN_ALPHABET.find(byte) % 256 for byte in range(256))
+_BASE58 = base58.BITCOIN_ALPHABET.decode()
+_BASE58_DIGITS = bytes(_BASE58.find(chr(byte)) % 256 for byte in range(256))
+_BASE58_PAIRS = [high + low for high in _BASE58 for low in _BASE58]
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
@@ -65,6 +67,16 @@ def from_base58(text: str) -> bytes:
         raise EnvelopeError("A DID holds a value that is not valid base58.", BAD_DID)
     number = _base58_number(digits)
     return number.to_bytes((number.bit_length() + 7) // 8)
+
+
+def to_base58(data: bytes) -> str:
+    """As the base58 package writes it, which takes four times as long for the document in a did:peer:4."""
+    number, digits = int.from_bytes(data), list[str]()
+    while number:
+        number, four = divmod(number, 58**4)
+        digits += _BASE58_PAIRS[four % 58**2], _BASE58_PAIRS[four // 58**2]
+    zeros = len(data) - len(data.lstrip(b"\0"))
+    return "1" * zeros + "".join(reversed(digits)).lstrip("1")
 
 
 def _base58_number(digits: bytes) -> int:

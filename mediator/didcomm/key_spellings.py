@@ -8,13 +8,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import base58
 import msgspec
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, x25519
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_public_key
 
-from mediator.didcomm.encoding import from_base58, from_base64, parse
+from mediator.didcomm.encoding import from_base58, from_base64, parse, to_base58
 from mediator.didcomm.errors import BAD_CRYPTO, EnvelopeError
 
 Point = tuple[str, bytes]
@@ -48,7 +47,7 @@ _CURVE_LIST = ", ".join(_MULTICODECS)
 
 
 def write_multikey(curve: str, point: bytes) -> str:
-    return "z" + base58.b58encode(_MULTICODECS[curve] + point).decode()
+    return "z" + to_base58(_MULTICODECS[curve] + point)
 
 
 def read_multikey(text: str) -> Point:

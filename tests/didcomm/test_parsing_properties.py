@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mediator.didcomm.document import Document
-from mediator.didcomm.encoding import check_depth, from_base58, from_base64, to_base64url
+from mediator.didcomm.encoding import check_depth, from_base58, from_base64, to_base58, to_base64url
 from mediator.didcomm.errors import EnvelopeError
 from mediator.didcomm.identity import Identity, Secrets, web_document
 from mediator.didcomm.keys import PrivateKey
@@ -161,3 +161,8 @@ def test_codecs_agree_with_the_usual_ones(piece, repeats):
     data = b"\x01" + piece * repeats
     assert to_base64url(data) == base64.urlsafe_b64encode(data).decode().rstrip("=")
     assert from_base64(to_base64url(data)) == from_base58(base58.b58encode(data).decode()) == data
+
+
+@given(st.integers(0, 3), st.binary(max_size=700))
+def test_base58_is_written_as_the_base58_package_writes_it(zeros, data):
+    assert to_base58(bytes(zeros) + data) == base58.b58encode(bytes(zeros) + data).decode()

@@ -7,11 +7,17 @@ from hashlib import sha256
 from itertools import islice
 from typing import Any
 
-import base58
 import msgspec
 
 from mediator.didcomm.dids import PEER_2, PEER_4, canonical
-from mediator.didcomm.encoding import for_either_alphabet, from_base58, from_base64, parse, to_base64url
+from mediator.didcomm.encoding import (
+    for_either_alphabet,
+    from_base58,
+    from_base64,
+    parse,
+    to_base58,
+    to_base64url,
+)
 from mediator.didcomm.errors import BAD_DID, EnvelopeError
 from mediator.didcomm.key_spellings import read_method_key
 from mediator.didcomm.v1.keys import Verkey
@@ -125,7 +131,7 @@ def _services(endpoints: Sequence[str], recipient_key: str, kind: str, id_prefix
 
 def unqualified(key: Verkey, endpoints: Sequence[str], prefix: str = "") -> tuple[str, Json]:
     """A DID in the manner of Indy, and its document, in which `prefix` stands before the DID."""
-    did = base58.b58encode(key.point[:16]).decode()
+    did = to_base58(key.point[:16])
     own = prefix + did
     return did, {
         "@context": _CONTEXT,
@@ -159,7 +165,7 @@ def with_v1_service(document: Json, kid: str, key: Verkey, endpoints: Sequence[s
 
 
 def _multihash(data: bytes) -> str:
-    return "z" + base58.b58encode(_SHA256_MULTIHASH + sha256(data).digest()).decode()
+    return "z" + to_base58(_SHA256_MULTIHASH + sha256(data).digest())
 
 
 def peer_1(key: Verkey, endpoints: Sequence[str]) -> tuple[str, Json]:
@@ -182,5 +188,5 @@ def peer_2(key: Verkey, endpoints: Sequence[str]) -> str:
 
 def peer_4(key: Verkey, endpoints: Sequence[str]) -> str:
     document = msgspec.json.encode(_peer_document(key, endpoints))
-    encoded = "z" + base58.b58encode(_JSON_MULTICODEC + document).decode()
+    encoded = "z" + to_base58(_JSON_MULTICODEC + document)
     return f"{PEER_4}{_multihash(encoded.encode())}:{encoded}"

@@ -6,13 +6,12 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Self
 
-import base58
 import nacl.bindings
 import nacl.exceptions
 from msgspec import Struct
 
 from mediator.didcomm.dids import did_of
-from mediator.didcomm.encoding import from_base58, from_base64
+from mediator.didcomm.encoding import from_base58, from_base64, to_base58
 from mediator.didcomm.errors import BAD_CRYPTO, EnvelopeError
 from mediator.didcomm.key_spellings import read_multikey, write_multikey
 from mediator.didcomm.keys import PrivateKey
@@ -21,18 +20,23 @@ _DID_KEY = "did:key:"
 _KEY_BYTES = 32
 _LONGEST_BASE58 = 44
 _MULTIKEY_LENGTH = 48
-# One request spells its keys several times, and base58 is slow to write.
+# One request spells its keys several times, and each spelling is slow to make.
 _REMEMBERED_SPELLINGS = 4096
 
 
 @lru_cache(_REMEMBERED_SPELLINGS)
 def _base58(point: bytes) -> str:
-    return base58.b58encode(point).decode()
+    return to_base58(point)
 
 
 @lru_cache(_REMEMBERED_SPELLINGS)
 def _multikey(point: bytes) -> str:
     return write_multikey("Ed25519", point)
+
+
+@lru_cache(_REMEMBERED_SPELLINGS)
+def _on_x25519(point: bytes) -> bytes:
+    return nacl.bindings.crypto_sign_ed25519_pk_to_curve25519(point)
 
 
 class Verkey(Struct, frozen=True, gc=False):
@@ -70,7 +74,7 @@ class Verkey(Struct, frozen=True, gc=False):
 
     def for_encryption(self) -> bytes:
         try:
-            return nacl.bindings.crypto_sign_ed25519_pk_to_curve25519(self.point)
+            return _on_x25519(self.point)
         except nacl.exceptions.CryptoError:
             raise EnvelopeError("A public key is not on its curve, or is of low order.", BAD_CRYPTO) from None
 

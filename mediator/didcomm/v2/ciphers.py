@@ -1,13 +1,15 @@
 """The three content ciphers of DIDComm v2."""
 
-import hmac
 from collections.abc import Callable
 from dataclasses import dataclass
+from hmac import compare_digest
 
 import nacl.bindings
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA512
+from cryptography.hazmat.primitives.hmac import HMAC
 from nacl.exceptions import CryptoError
 
 CBC = "A256CBC-HS512"
@@ -15,6 +17,7 @@ GCM = "A256GCM"
 XC20P = "XC20P"
 
 DECRYPTION_FAILURES = (InvalidTag, CryptoError, ValueError)
+_SHA512 = SHA512()
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,9 @@ class ContentCipher:
 
 
 def _cbc_tag(key: bytes, iv: bytes, aad: bytes, ciphertext: bytes) -> bytes:
-    return hmac.digest(key[:32], b"".join((aad, iv, ciphertext, (8 * len(aad)).to_bytes(8))), "sha512")[:32]
+    mac = HMAC(key[:32], _SHA512)
+    mac.update(b"".join((aad, iv, ciphertext, (8 * len(aad)).to_bytes(8))))
+    return mac.finalize()[:32]
 
 
 def _cbc_encrypt(key: bytes, iv: bytes, aad: bytes, plaintext: bytes) -> bytes:
@@ -40,7 +45,7 @@ def _cbc_encrypt(key: bytes, iv: bytes, aad: bytes, plaintext: bytes) -> bytes:
 
 def _cbc_decrypt(key: bytes, iv: bytes, aad: bytes, sealed: bytes) -> bytes:
     ciphertext, tag = sealed[:-32], sealed[-32:]
-    if not hmac.compare_digest(tag, _cbc_tag(key, iv, aad, ciphertext)):
+    if not compare_digest(tag, _cbc_tag(key, iv, aad, ciphertext)):
         raise InvalidTag
     decryptor = Cipher(algorithms.AES(key[32:]), modes.CBC(iv)).decryptor()
     padded = decryptor.update(ciphertext) + decryptor.finalize()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from bridge.accounts.connections import Connection
 from mediator.didcomm.v1.keys import Keypair, Verkey
 from mediator.keys.key_file import Generation
 from mediator.protocols.request import Services
@@ -25,6 +26,8 @@ class Addressed:
     generation: int | None
     # As `OwnKey.peer`: empty unless the key is a connection's.
     peer: str = ""
+    # The whole record, if it had to be read to find the key.
+    connection: Connection | None = None
 
 
 def connection_key(generation: Generation, peer: Verkey) -> Keypair:
@@ -41,5 +44,7 @@ async def find(services: Services, candidates: Sequence[Verkey]) -> Addressed | 
     for key in candidates[:_LOOKED_UP]:
         own = await services.accounts.connections.own_key(key.point)
         if own and (own.generation is None or own.generation in generations):
-            return Addressed(_keypair(own.seed), own.generation, own.peer)
+            return Addressed(
+                _keypair(own.seed), own.generation, own.peer, own if isinstance(own, Connection) else None
+            )
     return None

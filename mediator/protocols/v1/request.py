@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Awaitable, Callable
-from functools import cached_property
 from typing import Any, TypeVar
 
 from bridge.accounts.connections import Connection
@@ -72,19 +71,16 @@ class V1Request(Request):
         self.key_generation = addressed.generation
         self.message = decode_message(opened.plaintext)
         self._connection: Connection | None = None
+        accounts, sender = services.accounts, opened.sender if addressed.peer else None
+        self.is_on_connection = sender is not None and accounts.connections.is_for(
+            accounts.hash_name(sender.did), opened.recipient.public.point, addressed.peer
+        )
 
     @property
     def sender_key(self) -> Verkey:
         if self.opened.sender is None:
             raise problems.unauthenticated()
         return self.opened.sender
-
-    @cached_property
-    def is_on_connection(self) -> bool:
-        accounts, sender = self.services.accounts, self.opened.sender
-        return sender is not None and accounts.connections.is_for(
-            accounts.hash_name(sender.did), self.opened.recipient.public.point, self.addressed.peer
-        )
 
     @property
     def sender(self) -> str:
@@ -112,14 +108,14 @@ class V1Request(Request):
 
     async def account_if_any(self) -> AccountView | None:
         """For a message that anyone may send. Looking the account up counts as hearing from it."""
-        if self.is_on_connection and await self.services.accounts.owned_by(self.sender_name):
-            return await self.account()
-        return None
+        account = await self.services.accounts.owned_by(self.sender_name) if self.is_on_connection else None
+        return await self.admitted(account) if account else None
 
     async def connection(self) -> Connection | None:
         if self._connection is None and self.is_on_connection:
-            self._connection = await self.services.accounts.connections.connection(
-                self.opened.recipient.public.point
+            self._connection = (
+                self.addressed.connection
+                or await self.services.accounts.connections.connection(self.opened.recipient.public.point)
             )
         return self._connection
 
