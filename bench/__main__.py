@@ -48,6 +48,15 @@ def main(
     against: Annotated[
         Path | None, typer.Option(help="Another checkout, for single, cluster, v1, trickle, live and wave.")
     ] = None,
+    affinidi: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            resolve_path=True,
+            help="Its mediator's program, for single and trickle.",
+        ),
+    ] = None,
     stores: Annotated[
         Path | None, typer.Option(help="A folder that keeps large stores for later runs.")
     ] = None,
@@ -68,7 +77,7 @@ def main(
     results: dict[str, Figures] = {"run": {"machine": machine | {"size": size, "rounds": rounds}}}
     with Progress(transient=True, refresh_per_second=2) as progress, servers.scratch() as scratch:
         kept = stores.expanduser().resolve() if stores else scratch
-        run = Run(progress, size, rounds, against, kept, 3 if replicated else 1)
+        run = Run(progress, size, rounds, against, kept, 3 if replicated else 1, affinidi)
         for name in progress.track(cases or list(CASES), description="cases"):
             results[name] = uvloop.run(CASES[name](run))
             output.write_text(json.dumps(results, indent=2) + "\n")

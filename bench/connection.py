@@ -7,6 +7,12 @@ from bench.target import Target
 _TRIES = 30
 
 
+class Routed(bytes):
+    """A body that needs another path or further headers."""
+
+    head: bytes
+
+
 class Connection:
     """Any refusal raises, unless the target counts those with status 503. They are then tried again."""
 
@@ -21,9 +27,8 @@ class Connection:
         )
 
     async def post(self, body: bytes, tries: int = _TRIES) -> bytes:
-        self._writer.write(
-            b"POST / HTTP/1.1\r\nhost: bench\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
-        )
+        start = body.head if isinstance(body, Routed) else b"POST / HTTP/1.1\r\n"
+        self._writer.write(b"%bhost: bench\r\ncontent-length: %d\r\n\r\n%b" % (start, len(body), body))
         head = await self._reader.readuntil(b"\r\n\r\n")
         answer = await self._reader.readexactly(
             int(head.partition(b"content-length: ")[2].partition(b"\r")[0])

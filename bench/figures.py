@@ -64,6 +64,8 @@ class Run:
     stores: Path
     # Of the stores in `million`.
     replicas: int = 1
+    # The program of Affinidi's mediator, to compare with.
+    affinidi: Path | None = None
 
     def scaled(self, count: int) -> int:
         return max(2, round(count * self.size))

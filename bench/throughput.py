@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from ipaddress import IPv4Network
 from itertools import cycle, islice
@@ -12,6 +12,7 @@ from itertools import cycle, islice
 from aiohttp import web
 from websockets.asyncio.client import connect
 
+from bench.affinidi import affinidi
 from bench.connection import Connection
 from bench.figures import TURN, Cost, Figures, Round, Run
 from bench.target import Target, checkouts, target
@@ -22,6 +23,8 @@ from bench.wallets import V2Wallet, Wallet, letter
 WALLETS, FORWARDS, POLLS = 150, 3000, 1500
 LIVE_DELIVERIES = 500
 TRICKLE_PER_SECOND, TRICKLE_SECONDS, IDLE_SECONDS = 50, 10, 10
+
+Sides = AbstractAsyncContextManager[dict[str, Target]]
 
 
 async def _phases(run: Run, load: Load, wallets: Sequence[Wallet]) -> dict[str, Cost]:
@@ -41,16 +44,22 @@ def new_wallets(run: Run, running: Target, *, in_v1: bool = False) -> Round:
     return one
 
 
-async def _checkouts(run: Run, *, replicated: bool = False, in_v1: bool = False) -> Figures:
-    async with checkouts(run, replicated=replicated) as sides:
+@asynccontextmanager
+async def _with_peer(run: Run) -> AsyncIterator[dict[str, Target]]:
+    async with checkouts(run) as sides, affinidi(run.affinidi) if run.affinidi else nullcontext() as peer:
+        yield sides | ({"affinidi": peer} if peer else {})
+
+
+async def _compared(run: Run, *, start: Callable[[Run], Sides], in_v1: bool = False) -> Figures:
+    async with start(run) as sides:
         return await run.alternate(
             **{name: new_wallets(run, side, in_v1=in_v1) for name, side in sides.items()}
         )
 
 
-single = partial(_checkouts)
-cluster = partial(_checkouts, replicated=True)
-v1 = partial(_checkouts, in_v1=True)
+single = partial(_compared, start=_with_peer)
+cluster = partial(_compared, start=partial(checkouts, replicated=True))
+v1 = partial(_compared, start=checkouts, in_v1=True)
 
 
 async def _trickle(run: Run, running: Target, wallets: Sequence[Wallet]) -> dict[str, Cost]:
@@ -75,7 +84,7 @@ async def _trickle(run: Run, running: Target, wallets: Sequence[Wallet]) -> dict
 
 async def trickle(run: Run) -> Figures:
     """After a round of full load: lone forwards, and then nothing. 10,000 µs in an idle second are 1% of a core."""
-    async with checkouts(run) as sides:
+    async with _with_peer(run) as sides:
         rounds = {}
         for name, running in sides.items():
             load = Load(running, run.progress)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from rich.progress import Progress
 
+from bench.affinidi import Affinidi, AffinidiWallet
 from bench.connection import Connection
 from bench.figures import Cost
 from bench.target import Target
@@ -61,10 +62,8 @@ class Load:
         )
 
     async def v2_wallets(self, count: int, endpoints: Sequence[str] = ()) -> list[V2Wallet]:
-        resolver = Resolver()
-        return [
-            await V2Wallet.of(Identity.generate(endpoints), self.target.did, resolver) for _ in range(count)
-        ]
+        resolver, kind = Resolver(), AffinidiWallet if isinstance(self.target, Affinidi) else V2Wallet
+        return [await kind.of(Identity.generate(endpoints), self.target.did, resolver) for _ in range(count)]
 
     async def v1_wallets(self, count: int) -> list[V1Wallet]:
         invitation_url = json.loads(await self.target.page("/"))["v1_invitation_url"]
