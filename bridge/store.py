@@ -16,7 +16,7 @@ from bridge.errors import StoreError, StoreFull
 from bridge.limits import Limits
 from bridge.link.connection import Link
 from bridge.link.timekeeping import keep_time
-from bridge.log.events import EventLog
+from bridge.log.event_log import EventLog
 from bridge.log.journal import Journal
 from bridge.log.record import Entry
 from bridge.lookout import Lookout

@@ -5,13 +5,13 @@ counts its uses. Its code begins with the hash of its name, which is the record'
 """
 
 import hmac
-from typing import Literal
 
 import anyio
 import msgspec
 from msgspec.structs import replace
 
 from bridge.accounts.cache import RegistryCache
+from bridge.accounts.records import InvitationState
 from bridge.errors import StoreError
 from bridge.records import StoreKeys, Unknown
 
@@ -19,8 +19,6 @@ NAMED_MAX = 1000
 STEM_CHARACTERS = 12
 # A wallet whose enrolment failed after it was counted tries again within this many others.
 _RECENT_USERS = 32
-
-State = Literal["valid", "used", "expired", "revoked"]
 
 
 class NamedInvitation(msgspec.Struct, frozen=True):
@@ -35,7 +33,7 @@ class NamedInvitation(msgspec.Struct, frozen=True):
     recent_users: tuple[str, ...] = ()
     unknown: Unknown = {}
 
-    def state(self, now: float) -> State:
+    def state(self, now: float) -> InvitationState:
         if self.revoked:
             return "revoked"
         return "used" if self.used >= self.uses else "valid" if self.expires > now else "expired"
@@ -71,7 +69,7 @@ class Invitations:
         """False if a wallet has used it."""
         return await self.spend_single(code, "")
 
-    async def state_of_single(self, code: str) -> State:
+    async def state_of_single(self, code: str) -> InvitationState:
         spent, _ = await self._records.read(self._single_key(code), _Redemption)
         return "valid" if spent is None else "used" if spent.owner else "revoked"
 

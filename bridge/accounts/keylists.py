@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from bridge.accounts.cache import RACE_TRIES, RegistryCache
 from bridge.accounts.keylist import MARK_BYTES, Keylist, changed
 from bridge.accounts.keylist_records import KeylistRecords, Revision
-from bridge.accounts.records import NOBODY, Holding, Recipient, Route, RouteRecord
+from bridge.accounts.records import BARRED_SECONDS, NOBODY, Holding, Recipient, Route, RouteRecord
 from bridge.accounts.registry import ROUTE_BYTES, Registry
 from bridge.concurrency import Locks, each
 from bridge.errors import Conflict, StoreError
@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 
 Result = Literal["success", "no_change", "taken", "over_limit"]
 
-# How long a freed name is kept from the account that lost it.
-BARRED_SECONDS = 30 * 86_400
 # An update is *forgeable* if a contact of the wallet could have made it. It may fill only 1/1000 of the room that is
 # left, since a forger can make one for each message that the wallet has sent it.
 _FORGEABLE_PARTS = 1000

@@ -4,6 +4,7 @@ Each record has a short form, which is all that caches hold, because a name can 
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 
@@ -11,6 +12,10 @@ from bridge.records import FIRST_GENERATION, Unknown
 
 # A mailbox that no account has.
 NOBODY = "0" * 16
+# How long a freed name is kept from the account that lost it.
+BARRED_SECONDS = 30 * 86_400
+
+InvitationState = Literal["valid", "used", "expired", "revoked"]
 
 
 class Account(msgspec.Struct, frozen=True, gc=False):

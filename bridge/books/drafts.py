@@ -18,7 +18,8 @@ from bridge.books.index.database import Index
 from bridge.books.index.tables import outcome_id
 from bridge.books.portions import portion_of
 from bridge.errors import Unreadable
-from bridge.log.events import KINDS, Data, Event, EventLog, ForwardRefusal, is_mail
+from bridge.log.event_log import EventLog
+from bridge.log.events import KINDS, Data, Event, ForwardRefusal, is_mail
 from bridge.log.journal import Brief, Note
 from bridge.log.record import Entry, sequence_of, shard_of_message
 from bridge.mail.presence import Presence

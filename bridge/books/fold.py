@@ -25,7 +25,8 @@ from bridge.limits import retention_of
 from bridge.link.connection import Link
 from bridge.link.streams import State, Stored
 from bridge.link.tail import Tail, WentBack
-from bridge.log.events import Event, EventLog, decode_batch
+from bridge.log.event_log import EventLog
+from bridge.log.events import Event, decode_batch
 from bridge.log.journal import Journal
 from bridge.log.record import Entry
 from bridge.mail.mailboxes import Mailboxes

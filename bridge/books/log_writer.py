@@ -17,7 +17,8 @@ from bridge.books.portions import ROUTINE, ROUTINE_KINDS, giving_way, stored_siz
 from bridge.concurrency import each
 from bridge.errors import Conflict, Fault
 from bridge.link.duty import Deposed
-from bridge.log.events import BATCH_EVENTS, Event, EventLog
+from bridge.log.event_log import EventLog
+from bridge.log.events import BATCH_EVENTS, Event
 
 # A small log gets small batches: with one event for this many bytes of it, a batch takes a hundredth at most.
 _LOG_BYTES_PER_BATCHED_EVENT = 32_768

@@ -1,16 +1,14 @@
-"""The delivery log: CloudEvents that hold metadata only. Each message of the stream is a JSON batch of one type."""
+"""The events of the delivery log: CloudEvents that hold metadata only."""
 
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache
 from typing import Literal, get_args
 
 import msgspec
 
 from bridge.errors import Unreadable
-from bridge.link.connection import Link
-from bridge.link.streams import Stream
 from bridge.names import SHARDS
 
 Kind = Literal[
@@ -42,7 +40,6 @@ Reason = Literal["expired", "lost", "purged", "unacknowledged", ForwardRefusal]
 Evidence = Literal["ack", "ping", "socket", "endpoint", "response"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 BATCH_EVENTS = 1000
-BATCH_TYPE = "application/cloudevents-batch+json"
 
 MAILBOX_ID = r"\A[0-9a-f]{16}\Z"
 MESSAGE_ID = rf"\A[0-{SHARDS - 1}][0-9a-f]{{31}}\Z"
@@ -51,9 +48,6 @@ _MAILBOX, _MESSAGE = re.compile(MAILBOX_ID), re.compile(MESSAGE_ID)
 
 def type_of(kind: str) -> str:
     return f"mediator.{kind}.v1"
-
-
-_TYPES: dict[str, str] = {kind: type_of(kind) for kind in KINDS}
 
 
 def is_mail(mailbox: str | None, message_id: str) -> bool:
@@ -131,30 +125,3 @@ def decode_batch(data: bytes, report: Callable[[Unreadable], object] = lambda _:
         except ValueError:
             report(Unreadable("an event has an unknown shape"))
     return events
-
-
-class EventLog:
-    def __init__(self, link: Link, store_id: str) -> None:
-        self.stream = Stream(link, link.names.stream("EVENTS"))
-        self.all_subjects = link.names.subject("events", ">")
-        self._names = link.names
-        self._latest = 0.0, datetime.fromtimestamp(0, UTC)
-        self.source = f"urn:mediator:{store_id}"
-
-    def subject(self, kind: str) -> str:
-        return self._names.subject("events", kind)
-
-    def event(self, kind: str, event_id: str, time: float, mailbox: str | None, data: Data) -> Event:
-        if time != self._latest[0]:  # The events of one note share their time.
-            self._latest = time, datetime.fromtimestamp(time, UTC)
-        moment = self._latest[1]
-        return Event("1.0", event_id, self.source, _TYPES.get(kind) or type_of(kind), moment, data, mailbox)
-
-    async def append(self, subject: str, batch: bytes, after: int, writer: str) -> int:
-        """Raises Conflict unless the log still ends at `after`: a deposed bookkeeper cannot write."""
-        headers = {
-            "Content-Type": BATCH_TYPE,
-            "Nats-Expected-Last-Sequence": str(after),
-            "Nats-Msg-Id": f"{writer}-{after}",
-        }
-        return await self.stream.append(subject, batch, headers)

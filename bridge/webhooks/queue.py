@@ -14,9 +14,8 @@ from bridge.concurrency import each
 from bridge.errors import Conflict, Rejected, Unreadable
 from bridge.link.connection import Link
 from bridge.link.streams import Stored, Stream, call
+from bridge.webhooks.attempts import Attempt, Outcome, summary_of
 from bridge.webhooks.jobs import Durable, Job
-
-Outcome = Literal["delivered", "retrying", "failed"]
 
 # How long a node has to post an event before another is given it.
 CLAIM_SECONDS = 20
@@ -27,50 +26,6 @@ _REPLAYS_AT_ONCE = 64
 _MARKS_DROPPED_AT_ONCE = 8
 _CONSUMER = "webhook-dispatch"
 _CONSUMER_NOT_FOUND = 10014
-
-
-class _Data(msgspec.Struct):
-    message: str | None = None
-    reason: str | None = None
-
-
-class Summary(msgspec.Struct):
-    """All that webhooks read of an event. The event itself is posted as it was logged, whatever it holds."""
-
-    id: str
-    type: str
-    subject: str | None = None
-    data: _Data = msgspec.field(default_factory=_Data)
-
-
-def summary_of(event: bytes) -> Summary:
-    try:
-        return msgspec.json.decode(event, type=Summary)
-    except msgspec.DecodeError as error:
-        raise Unreadable("an event has an unknown shape") from error
-
-
-class Attempt(msgspec.Struct):
-    position: int
-    time: datetime
-    event_id: str
-    event_type: str
-    attempt: int
-    outcome: Outcome
-    # The receiver's HTTP status, if it gave one, and what went wrong in our own words.
-    status: int | None
-    error: str | None
-    # Whether this final failure has been queued again.
-    replayed: bool = False
-    # How the latest attempt of that replay went, once there has been one.
-    replay_outcome: Outcome | None = None
-    # What the event is about.
-    mailbox: str | None = None
-    message: str | None = None
-    reason: str | None = None
-
-    def describe(self, event: Summary) -> None:
-        self.mailbox, self.message, self.reason = event.subject, event.data.message, event.data.reason
 
 
 @dataclass(frozen=True, slots=True)

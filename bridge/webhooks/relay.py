@@ -11,7 +11,7 @@ import msgspec
 from bridge.concurrency import each
 from bridge.errors import StoreFull, Unreadable
 from bridge.link.streams import call
-from bridge.log.events import EventLog
+from bridge.log.event_log import EventLog
 from bridge.webhooks.jobs import Durable, Job
 from bridge.webhooks.queue import WebhookQueue
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from bridge.accounts.invitations import State as InvitationState
+from bridge.accounts.records import InvitationState
 from bridge.books.questions import (
     PAGE_MAX,
     Bookmark,
@@ -22,7 +22,7 @@ from bridge.books.questions import (
 )
 from bridge.limits import MOST_MAILBOX_MESSAGES
 from bridge.link.troubles import Trouble
-from bridge.webhooks.queue import Attempt
+from bridge.webhooks.attempts import Attempt
 
 API = "/api/v1"
 # On each answer: the store's time, in seconds since the epoch.

@@ -16,8 +16,9 @@ from bridge.errors import Unavailable, Unreadable
 from bridge.link.troubles import Trouble
 from bridge.records import StoreKeys
 from bridge.store import Store
+from bridge.webhooks.attempts import Attempt, Outcome, summary_of
 from bridge.webhooks.jobs import Job
-from bridge.webhooks.queue import CLAIM_SECONDS, Attempt, Outcome, WebhookQueue, summary_of
+from bridge.webhooks.queue import CLAIM_SECONDS, WebhookQueue
 from bridge.webhooks.relay import Relay
 from mediator.config.settings import Settings
 from mediator.net.backoff import Backoff

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from bridge.accounts.invitations import STEM_CHARACTERS, Invitations, State
+from bridge.accounts.invitations import STEM_CHARACTERS, Invitations
+from bridge.accounts.records import InvitationState
 from bridge.records import StoreKeys
 from mediator.didcomm.encoding import to_base64url
 from mediator.keys.identities import Identities
@@ -71,7 +72,7 @@ def is_single(keys: StoreKeys, code: str) -> bool:
     )
 
 
-async def state_of(keys: StoreKeys, stored: Invitations, code: str, now: float) -> State | None:
+async def state_of(keys: StoreKeys, stored: Invitations, code: str, now: float) -> InvitationState | None:
     """None for a code that is unknown."""
     if is_single(keys, code):
         state = await stored.state_of_single(code)

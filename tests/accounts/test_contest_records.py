@@ -3,7 +3,8 @@
 import pytest
 
 from bridge.accounts.contests import CONTESTS_MAX
-from bridge.accounts.keylists import BARRED_SECONDS, Update
+from bridge.accounts.keylists import Update
+from bridge.accounts.records import BARRED_SECONDS
 from mediator.didcomm.identity import Identity
 
 

@@ -14,7 +14,8 @@ from bridge.books.index.database import Index
 from bridge.books.queries.answers import Queries, indexes_for_questions
 from bridge.link.connection import Link
 from bridge.link.options import NatsOptions
-from bridge.log.events import BATCH_EVENTS, Data, EventLog
+from bridge.log.event_log import EventLog
+from bridge.log.events import BATCH_EVENTS, Data
 from bridge.log.record import Entry
 from mediator.config.settings import load_settings
 

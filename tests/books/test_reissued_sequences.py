@@ -4,7 +4,8 @@ from bridge.books.drafts import Drafts
 from bridge.books.index.database import Index
 from bridge.link.connection import Link
 from bridge.link.options import NatsOptions
-from bridge.log.events import Data, EventLog
+from bridge.log.event_log import EventLog
+from bridge.log.events import Data
 from bridge.log.record import Entry
 
 MAILBOX = "00" * 8

@@ -185,4 +185,4 @@ def test_help_and_status_load_no_server(operator):
         result = operator.node.run(*args, PYTHONPROFILEIMPORTTIME=1)
         loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
         assert all(word in result.stdout for word in printed)
-        assert "typer" in loaded and not loaded & {"uvicorn", "starlette", "joserfc"}
+        assert "typer" in loaded and not loaded & {"uvicorn", "starlette", "joserfc", "nats", "aiohttp"}

@@ -10,7 +10,8 @@ from bridge.concurrency import background, each
 from bridge.link.starting import connected
 from bridge.link.streams import Stream, call
 from bridge.log.events import Data
-from bridge.webhooks.queue import Attempt, WebhookQueue
+from bridge.webhooks.attempts import Attempt
+from bridge.webhooks.queue import WebhookQueue
 from bridge.webhooks.relay import Relay
 from mediator.config.settings import Settings
 from mediator.runtime.store_setup import keys_for, open_store

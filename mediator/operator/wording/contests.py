@@ -1,6 +1,6 @@
 """What is said of contested names."""
 
-from bridge.accounts.keylists import BARRED_SECONDS
+from bridge.accounts.records import BARRED_SECONDS
 from mediator.config.settings import DAY
 from mediator.operator import shapes
 from mediator.operator.wording.units import counted

@@ -7,7 +7,7 @@ from bridge.books.questions import (
     Total,
 )
 from bridge.log.events import Data, Event, ForwardRefusal
-from bridge.webhooks.queue import Attempt
+from bridge.webhooks.attempts import Attempt
 from mediator.config.types import size
 from mediator.operator import shapes
 from mediator.operator.wording.units import age, counted, duration
