@@ -53,12 +53,11 @@ DUTY_MISSED_PINGS = 4
 DUTY_TRUST_SECONDS = 3.0
 assert 2 * DUTY_PING_SECONDS < DUTY_TRUST_SECONDS < DUTY_MISSED_PINGS * DUTY_PING_SECONDS
 
-# A node trusts its cache of the registry this long after it last read the changes, and reads them again shortly
-# before. Whoever withdraws something waits a little longer before confirming it, so by then it holds on every node.
-CACHE_CHECK_SECONDS = 0.2
+# A node trusts its cache of the registry this long after it last read the changes. Whoever withdraws something waits
+# a little longer before confirming it, so by then it holds on every node.
 CACHE_TRUST_SECONDS = 0.25
 CACHE_SPREAD_SECONDS = 0.275
-assert CACHE_CHECK_SECONDS < CACHE_TRUST_SECONDS < CACHE_SPREAD_SECONDS
+assert CACHE_TRUST_SECONDS < CACHE_SPREAD_SECONDS
 
 # A process forgets which mailboxes are empty unless a reading has borne that out this lately. So a store that came back
 # behind a connection which stayed up is not taken for the old one.

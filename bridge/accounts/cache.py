@@ -70,7 +70,7 @@ class RegistryCache:
     def at_hand(self, key: str, shape: type[T]) -> T | None:
         """The record, if it is cached and the cache can be trusted."""
         age = time.monotonic() - self.checked_at
-        if age > timing.CACHE_CHECK_SECONDS:
+        if age > timing.CACHE_TRUST_SECONDS / 2:
             self._stale.set()
         trusted = age < timing.CACHE_TRUST_SECONDS and self._changes.is_unbroken
         value: T | None = self._cache.get(key) if trusted else None
