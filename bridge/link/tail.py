@@ -7,6 +7,7 @@ from typing import Self
 import anyio
 
 from bridge import timing
+from bridge.concurrency import to_next_beat
 from bridge.errors import Rejected, StoreError
 from bridge.link.consumers import Consumer
 from bridge.link.streams import STREAM_NOT_FOUND, State, Stored, Stream
@@ -185,7 +186,7 @@ class Tail:
                 taken = self.position
                 try:
                     read = (
-                        self.read(count, timing.PULL_WAIT_SECONDS)
+                        self.read(count, to_next_beat(timing.PULL_WAIT_SECONDS))
                         if until is None
                         else self.read_towards(until, count)
                     )

@@ -13,7 +13,7 @@ _PIECE_BYTES = 1024 * 1024
 _LEAST_BYTES = 4 * _PIECE_BYTES
 # With less than this free, the disk counts as full.
 _FULL_BYTES = _PIECE_BYTES // 2
-_MEASURE_SECONDS = 2.0
+_MEASURE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 30.0
 
 
