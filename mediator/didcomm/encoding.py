@@ -54,7 +54,7 @@ def from_base64(text: str, code: str = BAD_MESSAGE, what: str = "A value") -> by
     """Decode either alphabet, padded or not."""
     try:
         return pybase64.b64decode(
-            text.replace("-", "+").replace("_", "/") + "=" * (-len(text) % 4), None, True
+            text.replace("+", "-").replace("/", "_") + "=" * (-len(text) % 4), b"-_", True
         )
     except ValueError:
         raise EnvelopeError(f"{what} is not valid base64.", code) from None

@@ -1,7 +1,6 @@
 """One process of the mediator: its connection to the store, and its public edge."""
 
 import asyncio
-import gc
 import math
 import signal
 import socket
@@ -31,12 +30,10 @@ from mediator.protocols.v1.opener import V1
 from mediator.protocols.v2.opener import V2
 from mediator.runtime.key_watch import KeyWatch
 from mediator.runtime.known_store import displaced_store, note_store_once_used
+from mediator.runtime.memory import prepare_to_serve
 from mediator.runtime.store_setup import keys_for, open_store
 from mediator.telemetry.environment import Plan, read_plan
 from mediator.telemetry.instruments import Instruments
-
-# At the default of 700, the requests in flight are walked again and again.
-_ALLOCATIONS_PER_COLLECTION = 10_000
 
 
 class Stop:
@@ -100,9 +97,7 @@ async def node(
             )
             dispatcher = Dispatcher(services, [V1(services), V2(services)], last_use.note)
             async with aclosing(resolver), edge(dispatcher, store, listener, stop.asked):
-                # What was loaded at start stays for good, and need not be walked by every collection.
-                gc.freeze()
-                gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+                prepare_to_serve()
                 yield Node(services, store)
                 # Counted from the signal, because workers have served the same delay by now.
                 passed = max(0.0, time.monotonic() - stop.asked_at)
