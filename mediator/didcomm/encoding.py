@@ -6,7 +6,6 @@ import re
 from itertools import accumulate
 from typing import Any, TypeVar
 
-import base58
 import msgspec
 import pybase64
 
@@ -15,7 +14,7 @@ from mediator.didcomm.limits import MAX_ATTACHED_JSON_DEPTH, MAX_JSON_DEPTH
 
 T = TypeVar("T")
 
-_BASE58 = base58.BITCOIN_ALPHABET.decode()
+_BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _BASE58_DIGITS = bytes(_BASE58.find(chr(byte)) % 256 for byte in range(256))
 _BASE58_PAIRS = [high + low for high in _BASE58 for low in _BASE58]
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -70,7 +69,7 @@ def from_base58(text: str) -> bytes:
 
 
 def to_base58(data: bytes) -> str:
-    """As the base58 package writes it, which takes four times as long for the document in a did:peer:4."""
+    """Four digits at a time. The base58 package takes four times as long for the document in a did:peer:4."""
     number, digits = int.from_bytes(data), list[str]()
     while number:
         number, four = divmod(number, 58**4)

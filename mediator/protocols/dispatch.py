@@ -103,6 +103,7 @@ class Dispatcher:
         version = peer.conduct.version = self._version_of(envelope)
         try:
             with self._deadline:
+                # At each `sleep(0)`, the rest of the cohort catches up.
                 if in_cohort := self.in_flight > 1:
                     await self._cohorts.join()
                 request = await version.open(envelope, peer)
