@@ -99,13 +99,12 @@ class Dispatcher:
             return await self._answer(envelope, peer, began)
 
     async def _answer(self, envelope: bytes, peer: Peer, began: int) -> Response:
+        if in_cohort := self.in_flight > 1:
+            await self._cohorts.join()  # At each `sleep(0)` below, the rest of it catches up.
         services, request = self.services, None
         version = peer.conduct.version = self._version_of(envelope)
         try:
             with self._deadline:
-                # At each `sleep(0)`, the rest of the cohort catches up.
-                if in_cohort := self.in_flight > 1:
-                    await self._cohorts.join()
                 request = await version.open(envelope, peer)
                 request.unwrap = self._unwrap
                 self._admit(request)

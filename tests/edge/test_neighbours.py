@@ -18,6 +18,7 @@ from mediator.protocols import dispatch
 from mediator.protocols.request import Conduct, Peer, Response
 from mediator.protocols.shares import SMALL_BYTES, Share
 from support.agent import PICKUP, Agent, letter
+from support.site import until
 from support.waiting import eventually
 
 LIMITED = (429, "e.p.me.res.rate_limit")
@@ -151,7 +152,7 @@ async def test_a_clients_large_envelopes_take_turns_and_hold_up_no_other():
     held, large = Held(), SMALL_BYTES + 1
     sent = [*[("one", large)] * 6, ("one", SMALL_BYTES), ("other", large)]
     answers = [held.send(*one) for one in sent]
-    await asyncio.sleep(0)
+    await until(lambda: asyncio.sleep(0, ("other", large) in held.begun))
     assert held.begun == sent[2:]
     assert held.dispatcher.in_flight == len(sent), "a node that stops must also finish those that wait"
     held.release.set()
