@@ -28,7 +28,7 @@ from bridge.durable import sync
 from mediator.client.errors import BadFile, Refused
 from mediator.client.link import PROTOCOLS
 from mediator.client.transport import REQUEST_TIMEOUT_SECONDS, no_answer
-from mediator.didcomm.encoding import to_base58
+from mediator.didcomm.encoding import to_multihash
 from mediator.didcomm.v2.message import Attachment, AttachmentData, Message
 from mediator.net.backoff import retry_after
 from mediator.net.http import cause_of
@@ -40,7 +40,6 @@ MAX_DOWNLOAD_BYTES = 2**30
 # A download may take as long as it would at this many bytes a second.
 _SLOWEST_RATE = 32 * 1024
 _CHUNK_BYTES = 2**20
-_SHA256_MULTIHASH = b"\x12\x20"
 
 
 class _Parameters(Struct):
@@ -102,7 +101,7 @@ def encrypt_file(source: FilePath, target: FilePath) -> SharedFile:
         size = output.tell()
     name = Path(source).name
     media_type = mimetypes.guess_type(name)[0] or "application/octet-stream"
-    return SharedFile(name, media_type, size, _multihash(digest.digest()), key, iv, encryptor.tag)
+    return SharedFile(name, media_type, size, to_multihash(digest.digest()), key, iv, encryptor.tag)
 
 
 def shared_files(message: Message) -> list[SharedFile]:
@@ -145,7 +144,7 @@ def decrypt_file(file: SharedFile, source: FilePath, target: FilePath) -> None:
         for chunk in _chunks(source):
             digest.update(chunk)
             output.write(decryptor.update(chunk))
-        if _multihash(digest.digest()) != file.hash:
+        if to_multihash(digest.digest()) != file.hash:
             raise BadFile("The file does not have the hash that its message gives.")
         try:
             decryptor.finalize()
@@ -186,10 +185,6 @@ async def _fetch(session: aiohttp.ClientSession, url: str, output: IO[bytes], si
 
 def _decryptor(file: SharedFile) -> CipherContext:
     return Cipher(algorithms.AES256(file.key), modes.GCM(file.iv, file.tag)).decryptor()
-
-
-def _multihash(sha256: bytes) -> str:
-    return to_base58(_SHA256_MULTIHASH + sha256)
 
 
 def _chunks(path: FilePath) -> Iterator[bytes]:

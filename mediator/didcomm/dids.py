@@ -3,7 +3,7 @@
 import re
 from hashlib import sha256
 
-from mediator.didcomm.encoding import from_base58, to_base58
+from mediator.didcomm.encoding import SHA256_MULTIHASH, from_base58, to_multihash
 from mediator.didcomm.errors import BAD_DID, EnvelopeError
 from mediator.didcomm.limits import MAX_DID_LENGTH, MAX_FRAGMENT_LENGTH
 
@@ -16,7 +16,6 @@ PEER_4 = "did:peer:4"
 
 # "=" is outside DID syntax, but older did:peer:2 services are padded with it.
 _DID = re.compile(r"did:[a-z0-9]+:[A-Za-z0-9._:%=-]*[A-Za-z0-9._=-]")
-_SHA256_MULTIHASH = b"\x12\x20"
 _PEER_4_SHORT_LENGTH = 57
 
 
@@ -48,8 +47,8 @@ def alias(name: str) -> str | None:
     """The did:peer:3 that stands for a canonical did:peer:2. No other name has an alias."""
     if not name.startswith(PEER_2 + "."):
         return None
-    digest = _SHA256_MULTIHASH + sha256(name.removeprefix(PEER_2).encode()).digest()
-    return f"{PEER_3}z{to_base58(digest)}"
+    digest = sha256(name.removeprefix(PEER_2).encode()).digest()
+    return f"{PEER_3}z{to_multihash(digest)}"
 
 
 def is_short_form(did: str) -> bool:
@@ -73,6 +72,6 @@ def _short_form(did: str) -> str:
     digest, separator, document = did.removeprefix(PEER_4).partition(":")
     if not digest.startswith("z") or len(PEER_4 + digest) != _PEER_4_SHORT_LENGTH:
         raise EnvelopeError("A did:peer:4 is malformed.", BAD_DID)
-    if separator and from_base58(digest[1:]) != _SHA256_MULTIHASH + sha256(document.encode()).digest():
+    if separator and from_base58(digest[1:]) != SHA256_MULTIHASH + sha256(document.encode()).digest():
         raise EnvelopeError("A did:peer:4 does not match its hash.", BAD_DID)
     return PEER_4 + digest

@@ -14,6 +14,7 @@ from mediator.didcomm.limits import MAX_ATTACHED_JSON_DEPTH, MAX_JSON_DEPTH
 
 T = TypeVar("T")
 
+SHA256_MULTIHASH = b"\x12\x20"
 _BASE58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _BASE58_DIGITS = bytes(_BASE58.find(chr(byte)) % 256 for byte in range(256))
 _BASE58_PAIRS = [high + low for high in _BASE58 for low in _BASE58]
@@ -76,6 +77,11 @@ def to_base58(data: bytes) -> str:
         digits += _BASE58_PAIRS[four % 58**2], _BASE58_PAIRS[four // 58**2]
     zeros = len(data) - len(data.lstrip(b"\0"))
     return "1" * zeros + "".join(reversed(digits)).lstrip("1")
+
+
+def to_multihash(sha256_digest: bytes) -> str:
+    """In base58, without a multibase prefix."""
+    return to_base58(SHA256_MULTIHASH + sha256_digest)
 
 
 def _base58_number(digits: bytes) -> int:

@@ -17,6 +17,7 @@ from mediator.didcomm.encoding import (
     parse,
     to_base58,
     to_base64url,
+    to_multihash,
 )
 from mediator.didcomm.errors import BAD_DID, EnvelopeError
 from mediator.didcomm.key_spellings import read_method_key
@@ -33,7 +34,6 @@ Json = dict[str, Any]
 _SERVICE_TYPES = ("did-communication", "IndyAgent")
 _ABBREVIATIONS = {"t": "type", "s": "serviceEndpoint", "r": "routingKeys"}
 _JSON_MULTICODEC = b"\x80\x04"
-_SHA256_MULTIHASH = b"\x12\x20"
 # Credo 0.5 takes no other spelling of it.
 _CONTEXT = "https://w3id.org/did/v1"
 _SUITE = "Ed25519VerificationKey2018"
@@ -165,7 +165,7 @@ def with_v1_service(document: Json, kid: str, key: Verkey, endpoints: Sequence[s
 
 
 def _multihash(data: bytes) -> str:
-    return "z" + to_base58(_SHA256_MULTIHASH + sha256(data).digest())
+    return "z" + to_multihash(sha256(data).digest())
 
 
 def peer_1(key: Verkey, endpoints: Sequence[str]) -> tuple[str, Json]:

@@ -22,21 +22,13 @@ _LONGEST_BASE58 = 44
 _MULTIKEY_LENGTH = 48
 # One request spells its keys several times, and each spelling is slow to make.
 _REMEMBERED_SPELLINGS = 4096
-
-
-@lru_cache(_REMEMBERED_SPELLINGS)
-def _base58(point: bytes) -> str:
-    return to_base58(point)
+_base58 = lru_cache(_REMEMBERED_SPELLINGS)(to_base58)
+_on_x25519 = lru_cache(_REMEMBERED_SPELLINGS)(nacl.bindings.crypto_sign_ed25519_pk_to_curve25519)
 
 
 @lru_cache(_REMEMBERED_SPELLINGS)
 def _multikey(point: bytes) -> str:
     return write_multikey("Ed25519", point)
-
-
-@lru_cache(_REMEMBERED_SPELLINGS)
-def _on_x25519(point: bytes) -> bytes:
-    return nacl.bindings.crypto_sign_ed25519_pk_to_curve25519(point)
 
 
 class Verkey(Struct, frozen=True, gc=False):
