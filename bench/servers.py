@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 
 import psutil
 
+from bench.ports import free_port
 from bridge.setup.embedded.server import find_server, stop_with_parent
 
 
@@ -20,12 +20,6 @@ from bridge.setup.embedded.server import find_server, stop_with_parent
 class Server:
     url: str
     process: psutil.Process
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-        return port
 
 
 @contextmanager

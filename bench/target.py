@@ -17,7 +17,8 @@ import aiohttp
 import psutil
 
 from bench.figures import TURN, Run
-from bench.servers import Server, cluster, free_port, scratch
+from bench.ports import free_port
+from bench.servers import Server, cluster, scratch
 from bridge.setup.embedded.server import EmbeddedServer, stop_with_parent
 from mediator.config.settings import Settings
 

@@ -7,6 +7,7 @@ import anyio
 import pytest
 from wallet_tools import DEADLINE, NEVER, Inbox, mail, receiving, run, take, until, until_waiting
 
+from bench.ports import free_port
 from mediator.client import (
     Device,
     NoRoute,
@@ -19,7 +20,6 @@ from mediator.client import (
 )
 from mediator.client.transport import Http
 from mediator.didcomm.identity import Identity
-from support.waiting import free_port
 
 
 async def test_a_letter_proves_its_sender_and_can_be_answered(wallet):

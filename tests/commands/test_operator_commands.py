@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from bench.ports import free_port
 from bridge.accounts.records import AccountRecord
 from bridge.errors import SetupError
 from mediator.cli import COMMANDS
@@ -15,7 +16,7 @@ from mediator.config.settings import load_settings
 from mediator.operator import typed
 from mediator.operator.token import operator_token
 from support.operator_tools import Operator, answering
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 
 def output(operator, *args, **options):

@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from bench.ports import free_port
 from support.jetstream import mail_streams
 from support.node import Node
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 from support.web_server import WebServer
 
 V2 = ["v2 enrol", "v2 send", "v2 collect", "v2 acknowledge"]

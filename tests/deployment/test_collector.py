@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from bench.ports import free_port
 from support.agent import Agent
 from support.backups import Follower
 from support.programs import ROOT, listening, needs, request
 from support.receivers import Collector, attributes_of
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 SHIPPED = f"--config={ROOT / 'otel-config.yaml'}"
 MARKER = "PLANTED-7f3a"

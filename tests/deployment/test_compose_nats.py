@@ -13,10 +13,10 @@ import nats.errors
 import pytest
 import yaml
 
+from bench.ports import free_port
 from bridge.setup.embedded.server import TIMER_SLACK_NANOSECONDS, find_server, stop_with_parent
 from support.agent import Agent
 from support.jetstream import api
-from support.waiting import free_port
 
 SHIPPED = Path(__file__).parents[2] / "compose" / "nats"
 make_credentials = runpy.run_path(str(SHIPPED / "prepare.py"))["make_credentials"]

@@ -3,9 +3,10 @@
 import os
 from types import SimpleNamespace
 
+from bench.ports import free_port
 from support.agent import Agent
 from support.programs import ROOT, listening, needs, request
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 ORIGIN = "https://wallet.example"
 

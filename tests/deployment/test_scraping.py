@@ -9,10 +9,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from bench.ports import free_port
 from support.agent import Agent
 from support.backups import Follower
 from support.programs import ROOT, listening, needs, request
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 TOKEN = "a-token-for-this-test-only-0123456789"
 

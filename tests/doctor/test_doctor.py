@@ -15,6 +15,7 @@ import psutil
 import pytest
 from aiohttp import web
 
+from bench.ports import free_port
 from bridge.errors import StoreError
 from bridge.link.streams import call
 from bridge.names import SHARDS, Names
@@ -42,7 +43,7 @@ from support.site import (
     logged,
     streams_of,
 )
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 
 @pytest.fixture

@@ -4,10 +4,11 @@ import socket
 
 import pytest
 
+from bench.ports import free_port
 from support.agent import MEDIATION, Agent, letter
 from support.crowding import HOG, OTHER, Crowd, at
 from support.nats_agent import NatsAgent
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 CLOSE_FRAME = b"\x88"
 

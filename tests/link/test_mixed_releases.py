@@ -7,13 +7,14 @@ import anyio
 import nats.errors
 import pytest
 
+from bench.ports import free_port
 from bridge.link.consumers import Consumer
 from bridge.mail.vouched import Vouched
 from support.jetstream import api
 from support.mail_tools import drain, enrol, offer
 from support.nats_server import NatsServer, cluster
 from support.site import account, debian_server, until
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 
 @pytest.fixture

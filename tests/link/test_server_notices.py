@@ -6,9 +6,10 @@ from threading import Event
 
 import pytest
 
+from bench.ports import free_port
 from support.agent import Agent
 from support.nats_server import NatsServer
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 
 @pytest.mark.logs_errors("(?i)maximum subscriptions exceeded")

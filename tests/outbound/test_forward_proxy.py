@@ -8,6 +8,7 @@ from ipaddress import ip_network
 import pytest
 from yarl import URL
 
+from bench.ports import free_port
 from mediator.didcomm.errors import EnvelopeError, ResolutionBusy
 from mediator.didcomm.web import WebFetcher
 from mediator.net.addresses import is_public, public_or_in
@@ -18,7 +19,7 @@ from support.agent import Agent
 from support.certificates import write_certificate
 from support.dns import Names
 from support.forward_proxy import ForwardProxy
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 # Nothing listens there, so only the proxy's table leads to an origin.
 ALLOWED, INSIDE = "127.0.0.2", "127.0.0.3"

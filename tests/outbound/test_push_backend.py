@@ -5,9 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from bench.ports import free_port
 from bridge.setup.embedded.server import stop_with_parent
 from support.agent import Agent
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "push_backend.py"
 SECRET = "whsec_" + "cHVzaGVz" * 4

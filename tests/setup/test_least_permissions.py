@@ -14,6 +14,7 @@ import pytest
 from typer import Typer
 from typer.testing import CliRunner
 
+from bench.ports import free_port
 from bridge.errors import Denied
 from bridge.link.streams import call
 from bridge.names import Names
@@ -28,7 +29,7 @@ from support.nats_agent import NatsAgent
 from support.nats_secrets import Operator
 from support.posted_agent import Endpoints
 from support.v1_agent import V1Agent
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 TOKEN = "operator-token-for-tests"
 

@@ -5,6 +5,7 @@ import re
 import msgspec
 import pytest
 
+from bench.ports import free_port
 from bridge.link.versions import objection, parse_version
 from bridge.webhooks.queue import WebhookQueue
 from mediator.config.settings import GIB, MIB
@@ -12,7 +13,7 @@ from mediator.runtime.provision_plan import apply_plan, make_plan
 from support.nats_secrets import Operator
 from support.nats_server import cluster, start_cluster, url_of
 from support.site import Server, account, all_events, debian_server, fill, held, logged, streams_of
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 SMALL = {"store_max_bytes": 64 * MIB, "registry_max_bytes": 8 * MIB, "events_max_bytes": 8 * MIB}
 

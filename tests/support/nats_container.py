@@ -14,7 +14,8 @@ from docker.errors import DockerException
 from testcontainers.core.config import testcontainers_config
 from testcontainers.core.container import DockerContainer
 
-from support.waiting import eventually, free_port
+from bench.ports import free_port
+from support.waiting import eventually
 
 _COMPOSE = Path(__file__).parents[2] / "compose" / "base.yaml"
 IMAGE = yaml.safe_load(_COMPOSE.read_text())["services"]["nats"]["image"]

@@ -6,8 +6,9 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from bench.ports import free_port
 from bridge.setup.embedded.server import find_server, stop_with_parent
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 # Linux ends a server with the thread that started it. A worker thread ends once it is idle, and this one never does.
 _starter = ThreadPoolExecutor(1)

@@ -11,10 +11,11 @@ from contextlib import closing
 
 import psutil
 
+from bench.ports import free_port
 from bridge.setup.embedded.server import EmbeddedServer, stop_with_parent
 from mediator.config.secret_files import SECRETS
 from mediator.config.settings import Settings
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 _SETTINGS = {*map(str.upper, Settings.model_fields), *SECRETS, *(f"{name}_FILE" for name in SECRETS)}
 _ERROR_LINE = re.compile(

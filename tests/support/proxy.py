@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from support.waiting import free_port
+from bench.ports import free_port
 
 _WITH_PAYLOAD = (b"PUB", b"HPUB", b"MSG", b"HMSG")
 

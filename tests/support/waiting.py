@@ -1,5 +1,3 @@
-import random
-import socket
 import time
 from contextlib import nullcontext, suppress
 
@@ -20,21 +18,3 @@ def until_closed(connection, *, or_reset=False):
         while chunk := connection.recv(4096):
             received += chunk
     return received
-
-
-_ports = random.SystemRandom()
-_given = set()
-
-
-def free_port():
-    """Below the range of outgoing connections, so that it is still free after a restart."""
-    while True:
-        port = _ports.randrange(10_000, 32_000)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        if port not in _given:
-            _given.add(port)
-            return port

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from support.waiting import free_port
+from bench.ports import free_port
 
 HANG = object()
 

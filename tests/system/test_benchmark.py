@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from bench.figures import TURN, Cost, Run
+from bench.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 
@@ -90,3 +91,10 @@ def test_sides_take_turns_and_a_ratio_is_the_median_of_the_rounds(tmp_path):
     assert "".join(order) == "abbaab"
     assert figures["a work"]["cpu_us"] == figures["b work"]["cpu_us"] == 20
     assert figures["a / b work"] == {"cpu": 2, "cpu_range": [0.5, 3], "per_second": 1}
+
+
+def test_processes_that_run_at_once_are_never_given_the_same_port():
+    ask = "from bench.ports import free_port; print(*(free_port() for _ in range(500)))"
+    ours = {free_port() for _ in range(500)}
+    theirs = subprocess.run([sys.executable, "-c", ask], cwd=ROOT, capture_output=True, check=True).stdout
+    assert len(ours | set(map(int, theirs.split()))) == 1000

@@ -13,7 +13,8 @@ from aries_askar import Store
 from interop.interop_wallets import Driver, Wallet
 from interop.v1.v1_clients import HERE, INSTALL, AcaPy
 
-from support.waiting import eventually, free_port
+from bench.ports import free_port
+from support.waiting import eventually
 
 # Both drivers give their stores this raw key.
 STORE_KEY = "1" * 32

@@ -10,11 +10,11 @@ import pytest
 from interop.interop_wallets import ClientError, Driver, eventually
 from interop.v1.v1_clients import CREDO_VERSIONS, HERE, Credo
 
+from bench.ports import free_port
 from support.jetstream import stored_mail
 from support.nats_secrets import Authority
 from support.v1_agent import v1_links
 from support.waiting import eventually as until
-from support.waiting import free_port
 
 pytestmark = pytest.mark.interop
 pytest_plugins = ["interop.v1.v1_clients"]

@@ -8,6 +8,7 @@ from interop.v1.old_mediators import STORE_KEY, AcaPyMediator, Postgres, credo_m
 from interop.v1.test_acapy import acapy  # noqa: F401
 from interop.v1.v1_clients import CREDO_VERSIONS, HERE
 
+from bench.ports import free_port
 from support.drizzle import move_to_drizzle
 from support.fcm import Fcm
 from support.jetstream import stored_mail
@@ -15,7 +16,6 @@ from support.old_store import contents_of, counts
 from support.proxy import Proxy
 from support.v1_agent import read_invitation
 from support.waiting import eventually as until
-from support.waiting import free_port
 
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(400)]
 pytest_plugins = ["interop.v1.v1_clients"]

@@ -14,8 +14,9 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 from interop.interop_wallets import Wallet, kept_drivers
 
+from bench.ports import free_port
 from bridge.setup.embedded.server import stop_with_parent
-from support.waiting import eventually, free_port
+from support.waiting import eventually
 
 HERE = Path(__file__).parent
 ACAPY = HERE / "acapy/.venv"
