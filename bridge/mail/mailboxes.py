@@ -12,6 +12,7 @@ from bridge.link.streams import State, Stored, Stream
 from bridge.link.tail import Tail
 from bridge.log.record import Entry, entry_of, sequence_of
 from bridge.mail.empties import Empties
+from bridge.mail.tally import Tally
 from bridge.names import SHARDS, shard_of
 from bridge.records import StoreKeys
 
@@ -31,7 +32,8 @@ class Mailboxes:
         self.replicated = replicated
         self.subject = link.names.mail_subject
         self.shards = [Stream(link, link.names.mail_stream(shard)) for shard in range(SHARDS)]
-        self._empties = [Empties(stream) for stream in self.shards]
+        self.tallies = [Tally(link) for _ in self.shards]
+        self._empties = list(map(Empties, self.shards, self.tallies))
         # NATS cuts off a client that has 64 MB waiting for it, so few bodies may be under way at once.
         self.reading_bodies = asyncio.Semaphore(16)
         # One listing of a mailbox at a time bounds the consumers, and the work, that one account can cause.

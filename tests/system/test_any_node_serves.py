@@ -67,7 +67,7 @@ def test_a_socket_gets_mail_whose_wake_up_was_lost(pair, cleanup):
     cleanup.callback(pair.link_of_b.heal)
     with wallet.socket() as socket:
         wallet.go_live(socket)
-        # A new listener looks once of its own accord, so only the later rounds rest on finding the gap.
+        # A new listener may look once of its own accord, so only the later rounds rest on finding the gap.
         for name in ("first", "second", "third"):
             wallet.at(pair.b).receive_mail(name)
             assert labels(live_mail(wallet, socket, 1)) == [name]
