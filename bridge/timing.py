@@ -62,9 +62,9 @@ assert CACHE_TRUST_SECONDS < CACHE_SPREAD_SECONDS
 # How long the wake-up of a stored message is waited for. A process also forgets which mailboxes are empty unless it
 # has read their shard this lately. So a store that came back behind a connection which stayed up is not taken for the
 # old one. A process with live sockets reads every shard at the second interval.
-TALLY_SECONDS = 0.8
+COVERAGE_SECONDS = 0.8
 WAKEUPS_AUDIT_SECONDS = 1.0
-assert TALLY_SECONDS < WAKEUPS_AUDIT_SECONDS < ELECTION_SECONDS
+assert COVERAGE_SECONDS < WAKEUPS_AUDIT_SECONDS < ELECTION_SECONDS
 
 # A node repeats which mailboxes have a live socket, and may miss two turns before it is taken to have none.
 PRESENCE_REPEAT_SECONDS = 3.0

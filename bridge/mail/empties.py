@@ -1,7 +1,7 @@
 """Letting the polls that arrive together share one reading of their shard.
 
 A mailbox that was empty when its shard ended at some sequence is empty still, if each later sequence is known to
-belong to another mailbox. While the shard's `Tally` has a gap, each poll counts its own mailbox. So a lost wake-up
+belong to another mailbox. While the shard's `Coverage` has a gap, each poll counts its own mailbox. So a lost wake-up
 costs a reading, and no poll is wrongly empty.
 """
 
@@ -9,7 +9,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from bridge.link.streams import State, Stream
-from bridge.mail.tally import Tally
+from bridge.mail.coverage import Coverage
 
 # For each shard, at about 100 bytes each.
 _REMEMBERED = 20_000
@@ -26,18 +26,18 @@ class _Reading:
 class Empties:
     """The empty mailboxes of one shard."""
 
-    def __init__(self, stream: Stream, tally: Tally) -> None:
+    def __init__(self, stream: Stream, coverage: Coverage) -> None:
         self._stream = stream
-        self._tally = tally
-        # They hold no mail of the sequences in the tally, unless it has had more doubts since.
+        self._coverage = coverage
+        # They hold no mail of the covered sequences, unless there have been more doubts since.
         self._mailboxes: set[str] = set()
-        self._doubts = tally.doubts
+        self._doubts = coverage.doubts
         # The reading that polls can still join, because it has not begun.
         self._next: _Reading | None = None
 
     def stored(self, mailbox: str, seq: int) -> None:
         self._mailboxes.discard(mailbox)
-        self._tally.add(seq)
+        self._coverage.add(seq)
 
     def found(self, mailbox: str, state: State) -> None:
         """`state` has just been read, and counts no mail in this mailbox."""
@@ -46,7 +46,7 @@ class Empties:
 
     async def include(self, mailbox: str) -> bool:
         """Whether a reading that begins after this call shows it to be empty. False also where that is not known."""
-        if mailbox not in self._mailboxes or not self._tally.is_recent:
+        if mailbox not in self._mailboxes or not self._coverage.is_recent:
             return False
         reading = self._next or _Reading()
         reading.asked.add(mailbox)
@@ -66,7 +66,7 @@ class Empties:
             reading.ended.set()
 
     def _has_no_gap(self, state: State) -> bool:
-        matches = self._tally.matches(state)
-        if self._doubts != self._tally.doubts:
-            self._mailboxes, self._doubts = set(), self._tally.doubts
+        matches = self._coverage.matches(state)
+        if self._doubts != self._coverage.doubts:
+            self._mailboxes, self._doubts = set(), self._coverage.doubts
         return matches

@@ -11,8 +11,8 @@ from bridge.link.consumers import Consumer
 from bridge.link.streams import State, Stored, Stream
 from bridge.link.tail import Tail
 from bridge.log.record import Entry, entry_of, sequence_of
+from bridge.mail.coverage import Coverage
 from bridge.mail.empties import Empties
-from bridge.mail.tally import Tally
 from bridge.names import SHARDS, shard_of
 from bridge.records import StoreKeys
 
@@ -32,8 +32,8 @@ class Mailboxes:
         self.replicated = replicated
         self.subject = link.names.mail_subject
         self.shards = [Stream(link, link.names.mail_stream(shard)) for shard in range(SHARDS)]
-        self.tallies = [Tally(link) for _ in self.shards]
-        self._empties = list(map(Empties, self.shards, self.tallies))
+        self.coverages = [Coverage(link) for _ in self.shards]
+        self._empties = list(map(Empties, self.shards, self.coverages))
         # NATS cuts off a client that has 64 MB waiting for it, so few bodies may be under way at once.
         self.reading_bodies = asyncio.Semaphore(16)
         # One listing of a mailbox at a time bounds the consumers, and the work, that one account can cause.

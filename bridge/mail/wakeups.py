@@ -1,7 +1,7 @@
 """Waking the node that holds a mailbox's live socket.
 
 The node that stored a message announces it, if another has live sockets. An announcement can be lost, so listeners
-look again at the mailboxes of a shard whose `Tally` has skipped a gap.
+look again at the mailboxes of a shard whose `Coverage` has skipped a gap.
 """
 
 import asyncio
@@ -94,9 +94,9 @@ class Wakeups:
                 self._wake(mailbox, 0)
 
     async def _has_skipped(self, shard: int) -> bool:
-        """Whether the shard's tally has, since the last call."""
-        tally = self._mailboxes.tallies[shard]
+        """Whether a gap has been skipped since the last call."""
+        coverage = self._mailboxes.coverages[shard]
         with self._link.faults.reported("checking for missed wake-ups"):
-            tally.matches(await self._mailboxes.shards[shard].state())
-        has_skipped, tally.has_skipped = tally.has_skipped, False
+            coverage.matches(await self._mailboxes.shards[shard].state())
+        has_skipped, coverage.has_skipped = coverage.has_skipped, False
         return has_skipped

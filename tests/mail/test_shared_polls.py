@@ -17,7 +17,7 @@ from support.site import until
 @pytest.fixture(autouse=True)
 def lasting_trust(monkeypatch):
     """So that only evidence, and no lapse of time, can make these tests pass."""
-    monkeypatch.setattr("bridge.timing.TALLY_SECONDS", 600)
+    monkeypatch.setattr("bridge.timing.COVERAGE_SECONDS", 600)
 
 
 async def neighbours(store, count):
@@ -111,7 +111,7 @@ async def test_a_store_that_comes_back_as_long_but_with_other_mail_is_read_anew(
 
 
 async def test_in_any_order_of_polls_and_forwards_accepted_mail_is_seen(site, server, monkeypatch):
-    monkeypatch.setattr("bridge.timing.TALLY_SECONDS", 0.05)
+    monkeypatch.setattr("bridge.timing.COVERAGE_SECONDS", 0.05)
     chance, shared = random.Random(1), []
 
     async def live_as(account):

@@ -1,27 +1,27 @@
-"""A tally waits for a wake-up that is on its way, and gives up on one that is lost."""
+"""A wake-up that is on its way is waited for, and one that is lost is given up on."""
 
 from types import SimpleNamespace
 
 import pytest
 
 from bridge.link.streams import State
-from bridge.mail.tally import Tally
+from bridge.mail.coverage import Coverage
 
 
 @pytest.fixture
 def shard(monkeypatch):
-    """A tally at sequence 10. `read` gives whether it matches a shard with that end, and whether it has skipped."""
+    """Covered up to sequence 10. `read` gives whether it matches a shard with that end, and whether it has skipped."""
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("bridge.mail.tally.time", clock)
-    tally = Tally(SimpleNamespace(session=1))
+    monkeypatch.setattr("bridge.mail.coverage.time", clock)
+    coverage = Coverage(SimpleNamespace(session=1))
 
     def read(end, *, after=0.0, term=""):
         clock.now += after
-        tally.has_skipped = False
-        return tally.matches(State(last_seq=end, term=term)), tally.has_skipped
+        coverage.has_skipped = False
+        return coverage.matches(State(last_seq=end, term=term)), coverage.has_skipped
 
     assert read(10) == (True, True)
-    return SimpleNamespace(tally=tally, read=read, hear=lambda *seqs: list(map(tally.add, seqs)))
+    return SimpleNamespace(coverage=coverage, read=read, hear=lambda *seqs: list(map(coverage.add, seqs)))
 
 
 def test_wake_ups_that_come_late_and_out_of_order_leave_no_gap(shard):
@@ -54,8 +54,8 @@ def test_a_shard_that_went_back_is_followed_from_its_new_end(shard):
 
 @pytest.mark.parametrize("change", [{"after": 60}, {"term": "another"}])
 def test_a_pause_or_an_election_is_a_doubt_but_wakes_no_socket(shard, change):
-    doubts = shard.tally.doubts
+    doubts = shard.coverage.doubts
     assert shard.read(10, after=0.5) == (True, False)
-    assert shard.tally.doubts == doubts
+    assert shard.coverage.doubts == doubts
     assert shard.read(10, **change) == (True, False)
-    assert shard.tally.doubts > doubts
+    assert shard.coverage.doubts > doubts

@@ -15,7 +15,7 @@ from bridge.link.streams import State
 _BEHIND_GAP = 4096
 
 
-class Tally:
+class Coverage:
     def __init__(self, link: Link) -> None:
         # Counts up whenever what was learnt about the shard may no longer hold.
         self.doubts = 0
@@ -26,7 +26,7 @@ class Tally:
         self._behind_gap: set[int] = set()
         # The connection and the leader's term of the last reading.
         self._source = (0, "")
-        # Both the tally and the shard must reach this sequence by that time.
+        # Both the coverage and the shard must reach this sequence by that time.
         self._awaited, self._due = math.inf, 0.0
 
     @property
@@ -43,7 +43,7 @@ class Tally:
             self._behind_gap.add(seq)
 
     def matches(self, state: State) -> bool:
-        """Whether the shard, which has just been read, ends where the tally does."""
+        """Whether the shard, which has just been read, ends where the coverage does."""
         source, now = (self._link.session, state.term), time.monotonic()
         is_late, is_reached = now > self._due, min(self._through, state.last_seq) >= self._awaited
         if is_late or source != self._source:
@@ -51,7 +51,7 @@ class Tally:
         if is_late and not is_reached:
             self._skip_to(state.last_seq)
         if is_late or is_reached:
-            self._awaited, self._due = max(state.last_seq, self._through), now + timing.TALLY_SECONDS
+            self._awaited, self._due = max(state.last_seq, self._through), now + timing.COVERAGE_SECONDS
         return state.last_seq == self._through and not self._behind_gap
 
     def _skip_to(self, end: int) -> None:
