@@ -318,9 +318,12 @@ def test_nothing_that_a_peer_wrote_comes_out(
     fcm = cleanup.enter_context(closing(Fcm(tmp_path)))
     fcm.answers[mark("dead-token")] = [error(404, "UNREGISTERED", message=mark("dead-token"))]
     refusals = [(500, {mark("header"): MARK}, MARK)]
-    endpoint = cleanup.enter_context(
-        closing(WebServer(lambda post: refusals.pop() if refusals and MARK.encode() in post.body else 200))
-    )
+
+    def answer(post):
+        return refusals.pop() if refusals and MARK.encode() in post.body else 200
+
+    # On a host of its own. In base64, the search cannot tell a port from the mediator's neighbouring one.
+    endpoint = cleanup.enter_context(closing(WebServer(answer, host="127.0.0.3")))
     inside = cleanup.enter_context(closing(WebServer(host="127.0.0.2")))
     identities = [Identity.generate([f"{inside.url}/{mark('endpoint')}"]) for _ in range(4)]
     v1_keys = [Keypair.generate() for _ in range(2)]
@@ -328,7 +331,7 @@ def test_nothing_that_a_peer_wrote_comes_out(
     node = start_mediator(
         **sink.settings | hook.settings | {"WEBHOOK_URL": f"{hook.url}/{PLANTED}"},
         **fcm.settings,
-        OUTBOUND_ALLOW="127.0.0.1",
+        OUTBOUND_ALLOW="127.0.0.1,127.0.0.3",
         NATS_URL=nats_server.url,
         NATS_PREFIX=PLANTED,
         DATA_DIR=PLANTED,
