@@ -31,6 +31,11 @@ def test_wake_ups_that_come_late_and_out_of_order_leave_no_gap(shard):
     assert shard.read(13, after=1) == (True, False)
 
 
+def test_a_reading_that_a_wake_up_has_overtaken_shows_no_mailbox_to_be_empty(shard):
+    shard.hear(12)
+    assert shard.read(10) == (False, False)
+
+
 def test_a_busy_shard_that_is_always_ahead_is_never_skipped(shard):
     for end in range(11, 30):
         assert shard.read(end, after=1) == (False, False)
